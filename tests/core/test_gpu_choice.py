@@ -67,7 +67,7 @@ def test_every_task_gets_suitable_gpus_and_is_accounted_for_once(seed):
             on_report(state, Ended(attempt_id, now, exit_code=0), now)
             granted += (now - start) * shape.gpu_milli / 1000
         decision = decide(state, now)
-        accounted += sum(usage.gpus_granted for usage in accounting.of_decision(decision).values())
+        accounted += sum(usage.gpus_granted for usage in accounting.usage_ended_in(decision).values())
         for job_id, attempts in decision.starts.items():
             shape = decision.jobs[job_id].policy.shape
             for attempt in attempts:

@@ -14,4 +14,4 @@ def test_the_first_is_always_the_least_of_what_was_put_and_not_discarded(changes
         else:
             ranked.put(member, (rank,))
             model[member] = (rank,)
-        assert ranked.first() == min(((rank, member) for member, rank in model.items()), default=None)
+        assert ranked.first() == min(model, key=lambda member: (model[member], member), default=None)

@@ -13,7 +13,7 @@ from batchctl.core.controllers import schedules
 from batchctl.core.inputs import attempts
 from batchctl.core.model import reports
 from batchctl.core.model.declared import FireOutcome
-from batchctl.core.state.state import Intake, State
+from batchctl.core.state.state import Lookups, State
 from batchctl.errors import Exhausted
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import JobSpec, Submission
@@ -57,7 +57,7 @@ class Server:
 
     def restart(self):
         self.state = State(CLUSTER, self.store.live_records())
-        self.state.intake = Intake(self.store.submission)
+        self.state.lookups = Lookups(self.store.submission)
 
     def run_at(self, now):
         decisions = []
@@ -128,7 +128,7 @@ def test_a_refused_job_is_recorded_and_reported_once():
         raise Exhausted("the disk is full")
 
     server = Server(Timing(every=HOUR))
-    server.state.intake.check_submission_limits = refuse
+    server.state.lookups.check_submission_limits = refuse
     alerts = [alert.message for hour in (1, 2) for alert in server.run_at(START + hour * HOUR)[0].alerts]
     assert (server.fires, alerts) == ([("refused", 1, 2)], ["its job was refused: the disk is full"])
 

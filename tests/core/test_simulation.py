@@ -72,7 +72,7 @@ def test_every_promise_holds_with_limits_and_preemption():
     ("owner", "method", "fault", "finding"),
     [
         (Limits, "slots_left", lambda *_: 99, "passes their limit"),
-        (preemption, "_may_evict", lambda slot, _: not slot.is_leaving, "not preemptible|no higher priority"),
+        (preemption, "_may_evict", lambda slot, _: not slot.is_being_stopped, "not preemptible|no higher priority"),
     ],
 )
 def test_a_planted_fault_of_limits_or_preemption_is_caught(monkeypatch, owner, method, fault, finding):
@@ -151,6 +151,6 @@ def test_a_planted_fault_of_services_is_caught(monkeypatch):
 
 def test_a_planted_fault_of_pools_is_caught(monkeypatch):
     observed = pools.Observed
-    monkeypatch.setattr(pools, "Observed", lambda *fields: replace(observed(*fields), busy={}))
+    monkeypatch.setattr(pools, "Observed", lambda **fields: replace(observed(**fields), busy={}))
     with pytest.raises(AssertionError, match="two tasks at once"):
         simulate(PoolSimulation)

@@ -10,6 +10,7 @@ from batchctl.core.model.cluster import Capacity, Cluster, Node
 from batchctl.core.model.principal import Role
 from batchctl.core.model.records import FailureKind
 from batchctl.core.model.reports import Ended, Started
+from batchctl.core.model.transitions import JobState
 from batchctl.core.state.state import LiveRecords, State
 from batchctl.errors import Forbidden
 from batchctl.spec.spec import JobSpec, Submission
@@ -46,6 +47,14 @@ def test_a_stop_that_the_server_never_decided_is_not_taken_for_a_drain(state):
     attempt = start_one(state)
     on_report(state, Ended(attempt.id, 2, stopped=True), 2)
     assert state.decision.attempts[attempt.id].failure.kind is FailureKind.LOST
+
+
+def test_a_cancel_that_crosses_a_result_cancels_the_job_and_the_task_keeps_its_outcome(state):
+    attempt = start_one(state)
+    assert jobs.on_cancel(state, [attempt.id.job_id], ADMIN, now=2) == [attempt.id.job_id]
+    on_report(state, Ended(attempt.id, 1.95, exit_code=0), 2.01)
+    job = state.decision.jobs[attempt.id.job_id]
+    assert (job.state, job.succeeded, job.cancelled, job.exit_code) == (JobState.CANCELLED, 1, 0, 0)
 
 
 def test_a_cancel_that_names_another_users_job_cancels_none(state):

@@ -1,4 +1,4 @@
-"""What attempts were granted and what they used, summed for the accounts, and whether a job asked for far too much."""
+"""Sums what attempts were granted and what they used, and finds the jobs that asked for far too much."""
 
 import math
 from collections import defaultdict
@@ -16,12 +16,12 @@ HOUR = 3600
 _FAR_LESS = 1 / 4
 _LEAST_CPUS, _LEAST_MEMORY = 2, 256 * 1024**2
 _IDLE_GPUS = 1 / 10
-_TELLING_RUN = 60.0  # An attempt that failed sooner may not have reached its real work.
+_LEAST_FAILED_RUN = 60.0  # An attempt that failed sooner may not have reached its real work.
 _SAMPLED_RUN = 2.0  # A shorter attempt may have fallen between two samples of its GPUs.
 
 
 class Usage(Struct):
-    """Of some attempts. CPUs, GPUs and `memory_granted` are multiplied by the seconds for which they were held."""
+    """The sum of some attempts. CPUs, GPUs and `memory_granted` are multiplied by the seconds that they were held."""
 
     started_at: float = math.inf
     ended_at: float = -math.inf
@@ -50,36 +50,37 @@ class Usage(Struct):
         length = other.ended_at - other.started_at
         part = max(last - first, 0) / length if length > 0 else 1
         self.started_at, self.ended_at = min(self.started_at, first), max(self.ended_at, last)
-        for name in COUNTS if start < other.ended_at <= end else ():
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        if start < other.ended_at <= end:
+            for name in COUNTS:
+                setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in AMOUNTS:
             setattr(self, name, getattr(self, name) + part * getattr(other, name))
         for name in PEAKS:
             setattr(self, name, max(getattr(self, name), getattr(other, name)))
 
 
-COUNTS = ("jobs", "wait_time", "attempts")  # They belong to the time of the end.
+COUNTS = ("jobs", "wait_time", "attempts")  # These are counted whole, at the time of the end.
 AMOUNTS = ("run_time", "cpus_granted", "cpus_used", "gpus_granted", "gpus_used", "memory_granted")
 PEAKS = ("peak_memory", "peak_gpu_memory")
 
 
-def of_decision(decision: Decision) -> dict[tuple[int, int], Usage]:
-    """Of the attempts and jobs that end in it, by job and by the hour of their end."""
+def usage_ended_in(decision: Decision) -> dict[tuple[int, int], Usage]:
+    """The usage of the attempts and jobs that end in the decision, by job and by the hour of their end."""
     ended: defaultdict[tuple[int, int], list[Attempt]] = defaultdict(list)
     for attempt in decision.attempts.values():
         if attempt.ended_at is not None and attempt.started_at is not None:
             ended[attempt.id.job_id, int(attempt.ended_at // HOUR)].append(attempt)
-    found = {key: of_attempts(decision.jobs[key[0]], attempts) for key, attempts in ended.items()}
+    found = {key: usage_of_attempts(decision.jobs[key[0]], attempts) for key, attempts in ended.items()}
     for job in decision.jobs.values():
         if job.ended_at is not None and job.started_at is not None:
             count_job(found.setdefault((job.id, int(job.ended_at // HOUR)), Usage(job.ended_at, job.ended_at)), job)
     return found
 
 
-def of_attempts(job: Job, attempts: Sequence[Attempt]) -> Usage:
-    """They have all started and ended. A pool's tasks are granted nothing, since its workers hold the capacity."""
+def usage_of_attempts(job: Job, attempts: Sequence[Attempt]) -> Usage:
+    """Sums attempts that have run and ended. A pool's tasks are granted nothing, as its workers hold the capacity."""
     shape = Shape(cpu_milli=0) if job.policy.pool else job.policy.shape
-    starts, ends = [one.started_at or 0 for one in attempts], [one.ended_at or 0 for one in attempts]
+    starts, ends = [attempt.started_at or 0 for attempt in attempts], [attempt.ended_at or 0 for attempt in attempts]
     lengths = [end - start if end > start else 0 for start, end in zip(starts, ends, strict=True)]
     run_time = sum(lengths)
     usage = Usage(
@@ -88,20 +89,20 @@ def of_attempts(job: Job, attempts: Sequence[Attempt]) -> Usage:
         attempts=len(attempts),
         run_time=run_time,
         cpus_granted=run_time * shape.cpu_milli / MILLI,
-        cpus_used=sum([one.cpu_time or 0 for one in attempts]),
+        cpus_used=sum([attempt.cpu_time or 0 for attempt in attempts]),
         memory_granted=run_time * shape.memory,
-        peak_memory=max([one.peak_memory or 0 for one in attempts]),
+        peak_memory=max([attempt.peak_memory or 0 for attempt in attempts]),
     )
     if shape.gpu_milli:
-        busy = sum(length * (one.gpu_utilization or 0) for length, one in zip(lengths, attempts, strict=True))
+        busy = sum(length * (attempt.gpu_utilization or 0) for length, attempt in zip(lengths, attempts, strict=True))
         usage.gpus_granted = run_time * shape.gpu_milli / MILLI
         usage.gpus_used = busy * math.ceil(shape.gpu_milli / MILLI)
-        usage.peak_gpu_memory = max(one.peak_gpu_memory or 0 for one in attempts)
+        usage.peak_gpu_memory = max(attempt.peak_gpu_memory or 0 for attempt in attempts)
     return usage
 
 
 def count_job(usage: Usage, job: Job) -> Usage:
-    """A job waits from its submission, or from the start time that it asked for, until its first process."""
+    """Adds the job and its wait, which runs from its submission or its `start_after` to its first process."""
     if job.started_at is not None and not job.is_internal:
         usage.jobs += 1
         usage.wait_time += max(job.started_at - max(job.created_at, job.policy.start_after or 0), 0)
@@ -109,8 +110,15 @@ def count_job(usage: Usage, job: Job) -> Usage:
 
 
 def overrequests(job: Job, usage: Usage, *, sees_processes: bool, sees_gpus: bool) -> Iterator[str]:
-    """Each completes a sentence that starts with "job 7". The flags say what was measured of its attempts."""
-    if job.policy.pool or not usage.run_time or not (job.succeeded or usage.run_time >= _TELLING_RUN * usage.attempts):
+    """Says what the job asked far too much of. Each phrase completes a sentence that starts with "job 7".
+
+    The flags say whether the attempts' processes and GPUs were measured.
+    """
+    if (
+        job.policy.pool
+        or not usage.run_time
+        or not (job.succeeded or usage.run_time >= _LEAST_FAILED_RUN * usage.attempts)
+    ):
         return
     shape, cpus = job.policy.shape, usage.cpus_used / usage.run_time
     asked_cpus = shape.cpu_milli / MILLI

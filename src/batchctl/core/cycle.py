@@ -1,4 +1,4 @@
-"""What follows the inputs of each commit: timers, drains, the controllers, and then the scheduler."""
+"""The scheduling cycle, which runs once before each commit: timers, drains, the controllers, and then the scheduler."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from batchctl.core.model.decision import Decision
 from batchctl.core.model.events import JobEventType
 from batchctl.core.model.records import Failure, FailureKind, Job, JobKind
 from batchctl.core.model.transitions import JobState
-from batchctl.core.scheduler import job_prefetch
+from batchctl.core.scheduler import job_prefetch, task_prefetch
 from batchctl.core.scheduler.dispatch import dispatch
-from batchctl.core.state.live import LiveJob
+from batchctl.core.state.live import LiveJob, earliest
 from batchctl.core.state.state import State
 
 _REPLICA_NOUNS = {JobKind.POOL: "worker", JobKind.SERVICE: "replica"}
@@ -27,31 +27,48 @@ CONTROLLERS: tuple[Controller[Any, Any], ...] = (
 
 
 def decide(state: State, now: float, *, may_start: bool = True) -> Decision:
+    """Acts on the inputs since the last call, and returns all that is to be committed and carried out."""
     _fire_timers(state, now)
     nodes.enforce_drains(state, now)
-    while True:
-        for controller in CONTROLLERS:
-            controller.run(state, now, may_start)
-        # A controller or `_fail_unschedulable` can end jobs. Repeat, so that the controllers see those in this commit.
-        if not (may_start and _fail_unschedulable(state, now)) and not (
-            state.dependents.changes or state.ended_with_follow_ups or state.has_changed_services
-        ):
-            break
+    _run_controllers(state, now, may_start)
     state.reservations = state.reservations.renewed(now)
     if may_start:
-        dispatch(state, now)
+        _start_tasks(state, now)
     else:
         job_prefetch.close_all(state)
     return state.take_decision()
 
 
+def _start_tasks(state: State, now: float) -> None:
+    new_slots = dispatch(state, now)
+    task_prefetch.refill_or_recall(state, now)
+    job_prefetch.refill_or_recall(state, new_slots, now)
+    # The engine knows nothing of reservations or drains, so it must not choose other nodes while there are any.
+    if state.reservations.made or state.drains:
+        state.decision.pinned.update(state.decision.starts)
+
+
+def _run_controllers(state: State, now: float, may_start: bool) -> None:
+    """Repeats until nothing is left to react to, because a job that one controller ends can matter to another."""
+    while True:
+        for controller in CONTROLLERS:
+            controller.run(state, now, may_start)
+        if may_start and _fail_unschedulable(state, now):
+            continue
+        if not (state.dependents.changes or state.ended_with_follow_ups or state.has_changed_services):
+            return
+
+
 def next_deadline(state: State, now: float) -> float | None:
     """When `decide` must run even without an input. Deadlines are in the records, so they survive a restart."""
-    first = state.index.timers.first()
-    deadlines = [first and first[0][0], nodes.next_deadline(state, now), state.reservations.next_timeout]
-    deadlines.append(job_prefetch.next_deadline(state))
+    deadlines = [
+        state.index.next_timer,
+        nodes.next_deadline(state, now),
+        state.reservations.next_timeout,
+        job_prefetch.next_deadline(state),
+    ]
     deadlines += [controller.next_deadline(state) for controller in CONTROLLERS]
-    return min(filter(None, deadlines), default=None)
+    return earliest(deadlines)
 
 
 def fail_to_start(state: State, live: LiveJob, failure: Failure, now: float) -> None:
@@ -63,10 +80,11 @@ def fail_to_start(state: State, live: LiveJob, failure: Failure, now: float) -> 
 
 
 def _fire_timers(state: State, now: float) -> None:
-    while (first := state.index.timers.first()) and first[0][0] <= now:
-        live = state.live[first[1]]
-        live.clock = max(live.clock, now)
-        state.touch(live)
+    """Requeues the jobs whose start time or retry delay has passed, and stops those that have timed out."""
+    while (job_id := state.index.first_due(now)) is not None:
+        live = state.live[job_id]
+        live.timers_fired_to = max(live.timers_fired_to, now)
+        state.mark_changed(live)
         if live.deadline is not None and live.deadline <= now:
             stop_job(state, live, _timeout_of(live.job), now, JobEventType.TIMED_OUT)
 
@@ -78,14 +96,14 @@ def _timeout_of(job: Job) -> Failure:
 
 
 def _fail_unschedulable(state: State, now: float) -> bool:
-    """Fails idle jobs that no longer fit the nodes, as after a restart with fewer. Returns whether there were any."""
+    """Fails the idle jobs that no longer fit the nodes, as after a restart with fewer. Returns whether any did."""
     has_failed = False
     while unschedulable := state.index.unschedulable:
         _, live = unschedulable.popitem()
-        if problem := state.ledger.exceeds_nodes(live.job.policy):
-            message = (
-                problem.problem if live.job.replicas is None else f"each {_REPLICA_NOUNS[live.job.kind]} {problem.need}"
-            )
+        if refusal := state.ledger.exceeds_nodes(live.job.policy):
+            message = refusal.problem
+            if live.job.replicas is not None:
+                message = f"each {_REPLICA_NOUNS[live.job.kind]} {refusal.need}"
             fail_to_start(state, live, Failure(FailureKind.UNSCHEDULABLE, message), now)
             has_failed = True
     return has_failed

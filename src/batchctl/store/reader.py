@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
 from batchctl.core.model.cluster import Drain
-from batchctl.core.model.declared import Fire, Limit, Pool, Schedule, Service
+from batchctl.core.model.declared import Fire, Limit, Pool
 from batchctl.core.model.principal import Owner
 from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, RecentUse, Slot
 from batchctl.core.model.transitions import JobState, TaskState
@@ -20,6 +20,7 @@ from batchctl.store.connections import ReadConnections
 from batchctl.store.deleted_jobs import REQUESTER, TITLE, DeletedJobs
 from batchctl.store.prepared import Query
 from batchctl.store.tables import (
+    DECLARED,
     attempts,
     counters,
     drains,
@@ -33,8 +34,6 @@ from batchctl.store.tables import (
     recent_use,
     resources,
     schedule_fires,
-    schedules,
-    services,
     submissions,
     user_limits,
 )
@@ -146,9 +145,9 @@ class Reader:
         return LiveRecords(
             last_job_id=counted.last_job_id,
             last_internal_id=counted.last_internal_id,
-            pools=[rows.from_json(row.record, Pool) for row in self._all(select(pools))],
-            schedules=[rows.from_json(row.record, Schedule) for row in self._all(select(schedules))],
-            services=[rows.from_json(row.record, Service) for row in self._all(select(services))],
+            declared=[
+                rows.from_json(row.record, kind) for kind, table in DECLARED.items() for row in self._all(select(table))
+            ],
             jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],

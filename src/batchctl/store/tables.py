@@ -15,6 +15,8 @@ from sqlalchemy import (
     text,
 )
 
+from batchctl.core.model.declared import Declared, Pool, Schedule, Service
+
 # The newest file in migrations/versions. It is named here so that a start need not import Alembic.
 REVISION = 2
 
@@ -127,6 +129,9 @@ schedules = Table(
     Column("id", Id, primary_key=True, autoincrement=False),
     Column("record", Text, nullable=False),
 )
+
+# The table of each kind of declared object. A row has the record's `key`, and the record as JSON.
+DECLARED: dict[type[Declared], Table] = {Pool: pools, Service: services, Schedule: schedules}
 
 # The latest times at which each schedule was due, and what came of each.
 schedule_fires = Table(

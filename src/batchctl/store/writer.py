@@ -9,11 +9,13 @@ from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
 
 from batchctl.core.model.decision import Decision
+from batchctl.core.model.declared import Schedule
 from batchctl.core.model.records import Attempt
 from batchctl.spec.limits import FIRES
 from batchctl.store import deleted_jobs, event_log, prepared, rows, usage
 from batchctl.store.prepared import Row, Values, driver_of
 from batchctl.store.tables import (
+    DECLARED,
     attempts,
     counters,
     dependencies,
@@ -26,13 +28,10 @@ from batchctl.store.tables import (
     list_chunks,
     list_uses,
     metadata,
-    pools,
     prefetched_jobs,
     recent_use,
     resources,
     schedule_fires,
-    schedules,
-    services,
     submissions,
     user_limits,
 )
@@ -65,16 +64,12 @@ _INSERT_DRAIN = insert(drains)
 _DELETE_LIMIT = delete(user_limits).where(user_limits.c.user == _KEY)
 _INSERT_LIMIT = insert(user_limits)
 _PUT_RECENT_USE = insert(recent_use).prefix_with("OR REPLACE")
-_DELETE_POOL = delete(pools).where(pools.c.job_id == bindparam("key"))
-_INSERT_POOL = insert(pools)
-_PUT_SCHEDULE = insert(schedules).prefix_with("OR REPLACE")
-_DELETE_SCHEDULE = delete(schedules).where(schedules.c.id == bindparam("key"))
+_PUT_DECLARED = {kind: insert(table).prefix_with("OR REPLACE") for kind, table in DECLARED.items()}
+_DELETE_DECLARED = {kind: delete(table).where(table.c[0] == bindparam("key")) for kind, table in DECLARED.items()}
 _PUT_FIRE = insert(schedule_fires).prefix_with("OR REPLACE")
 _DELETE_FIRES = delete(schedule_fires).where(
     schedule_fires.c.schedule_id == bindparam("key"), schedule_fires.c.number <= bindparam("last")
 )
-_DELETE_SERVICE = delete(services).where(services.c.name == _KEY)
-_INSERT_SERVICE = insert(services)
 _PUT_PREFETCHED_JOB = insert(prefetched_jobs).prefix_with("OR REPLACE")
 _DELETE_PREFETCHED_JOB = delete(prefetched_jobs).where(prefetched_jobs.c.job_id == bindparam("key"))
 _INSERT_ENDING = insert(endings)
@@ -115,7 +110,7 @@ class Writer:
         self._write_attempts(decision)
         self._execute(_INSERT_RUN, event_log.COLUMNS, list(event_log.runs_of(decision.events, last_sequence)))
 
-        if decision.pools or decision.services or decision.schedules:
+        if decision.declared:
             self._write_declared_objects(decision)
         if decision.totals or decision.drains or decision.limits or decision.recent_use:
             self._write_scheduler_records(decision)
@@ -191,31 +186,21 @@ class Writer:
             self._execute(_INSERT_CHUNK, ["hash", "number", "content"], numbered)
 
     def _write_declared_objects(self, decision: Decision) -> None:
-        self._put(_DELETE_POOL, [{"key": job_id} for job_id in decision.pools])
-        self._put(
-            _INSERT_POOL,
-            [{"job_id": key, "record": rows.to_json(pool)} for key, pool in decision.pools.items() if pool],
-        )
-
-        self._put(_DELETE_SERVICE, [{"key": name} for name in decision.services])
-        self._put(
-            _INSERT_SERVICE,
-            [{"name": one.name, "record": rows.to_json(one)} for one in decision.services.values() if one],
-        )
-
-        self._put(
-            _PUT_SCHEDULE, [{"id": one.id, "record": rows.to_json(one)} for one in decision.schedules.values() if one]
-        )
+        for (kind, key), record in decision.declared.items():
+            if record is None:
+                self._put(_DELETE_DECLARED[kind], [{"key": key}])
+            else:
+                self._put(_PUT_DECLARED[kind], [{DECLARED[kind].c[0].name: key, "record": rows.to_json(record)}])
         self._write_fires(decision)
-        removed = [schedule_id for schedule_id, schedule in decision.schedules.items() if not schedule]
-        self._put(_DELETE_FIRES, [{"key": schedule_id, "last": rows.LARGEST_INTEGER} for schedule_id in removed])
-        self._put(_DELETE_SCHEDULE, [{"key": schedule_id} for schedule_id in removed])
 
     def _write_fires(self, decision: Decision) -> None:
-        """Only the latest of each schedule are kept."""
+        """A schedule keeps only its latest fires, and they are removed with it."""
         for schedule_id, fire in decision.fires:
             self._put(_PUT_FIRE, [{"schedule_id": schedule_id, "number": fire.number, "record": rows.to_json(fire)}])
             self._put(_DELETE_FIRES, [{"key": schedule_id, "last": fire.number - FIRES}])
+        for (kind, key), record in decision.declared.items():
+            if kind is Schedule and record is None:
+                self._put(_DELETE_FIRES, [{"key": key, "last": rows.LARGEST_INTEGER}])
 
     def _write_scheduler_records(self, decision: Decision) -> None:
         for name, total in decision.totals.items():

@@ -1,1 +1,1 @@
-"""One module for each kind of declared object. `controller` says what they have in common."""
+"""Keeps jobs in line with what users have declared. `controller` says what a controller is."""

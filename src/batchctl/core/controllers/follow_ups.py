@@ -25,7 +25,10 @@ CONTROLLER = Controller(observe, reconcile)
 
 
 def _follow_up(ended: Submission, job: Job) -> Submission | None:
-    """It has the job's directory and variables. It needs no check, as it takes the place of a job that needed more."""
+    """The job to submit, if any. It runs in the ended job's directory and with its variables.
+
+    It needs no check against limits, as it takes the place of a job that needed at least as much.
+    """
     spec = ended.spec
     if job.state is JobState.SUCCEEDED:
         line, suffix = spec.on_success, "on-success"

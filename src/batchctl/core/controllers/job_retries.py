@@ -1,4 +1,7 @@
-"""Which jobs `retry` may run again, and what the new jobs wait for. Here `find` knows deleted jobs too."""
+"""Which jobs `batchctl retry` may run again, and what the new jobs wait for.
+
+The `find` that these functions take must know deleted jobs too.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -16,12 +19,15 @@ _IDS_ECHOED = 5
 
 
 class JobRetry(NamedTuple):
+    """A job that is to run again, as a new job."""
+
     job: Job
     after: tuple[Dependency, ...]  # without the jobs that run again with it
     is_whole: bool  # It runs all of its tasks, and not only those that did not succeed.
 
 
 def plan_for_job(job: Job, find: FindJob, *, again: bool, ignore_dependencies: bool) -> JobRetry:
+    """Refuses a job that cannot be retried. With `again`, one that has been retried before can."""
     if not job.state.is_final:
         raise WrongState(f"job {job.id} has not ended. Wait for it, or cancel it first.", field="job_id")
     if job.succeeded == job.total:
@@ -34,8 +40,10 @@ def plan_for_job(job: Job, find: FindJob, *, again: bool, ignore_dependencies: b
             mentions=["again"],
             field="job_id",
         )
+    if ignore_dependencies:
+        return JobRetry(job, (), is_whole=False)
     try:
-        return JobRetry(job, () if ignore_dependencies else _kept(job, job.policy.after, find), is_whole=False)
+        return JobRetry(job, _kept(job, job.policy.after, find), is_whole=False)
     except WrongState as error:
         problem = f"{error.problem} To run it anyway, use `ignore_dependencies`."
         raise WrongState(problem, field="job_id", mentions=["ignore_dependencies"]) from None
@@ -46,18 +54,18 @@ def plan_for_pipeline(pipeline: Pipeline, own_ids: Collection[int], find: FindJo
 
     `own_ids` are all jobs that the pipeline ever had.
     """
-    reruns: dict[int, JobRetry] = {}
+    retries: dict[int, JobRetry] = {}
     refusals = []
     for member in pipeline.members:
         job = member.job
         # It used the results of a job that runs again, so its own are out of date, even where it succeeded.
-        is_stale = any(other.job_id in reruns for other in member.after)
+        is_stale = any(other.job_id in retries for other in member.after)
         if not (member.has_failed or is_stale):
             continue
         if not job.state.is_final:
             problem = f"job {job.id} follows one that did not succeed, and has not ended."
             raise WrongState(f"{problem} Wait for it, or cancel it first.", field="job_id")
-        inside = tuple(other for other in member.after if other.job_id not in reruns)
+        inside = tuple(other for other in member.after if other.job_id not in retries)
         outside = [other for other in job.policy.after if other.job_id not in own_ids]
         try:
             after = _kept(job, [*outside, *member.after_deleted], find)
@@ -67,38 +75,34 @@ def plan_for_pipeline(pipeline: Pipeline, own_ids: Collection[int], find: FindJo
             refusals.append(refusal)
             continue
         # A job can be stopped just as its last task succeeds.
-        reruns[job.id] = JobRetry(job, after, is_whole=is_stale or job.succeeded == job.total)
-    if not reruns:
+        retries[job.id] = JobRetry(job, after, is_whole=is_stale or job.succeeded == job.total)
+    if not retries:
         raise refusals[0] if refusals else _nothing_to_retry(pipeline)
-    return list(reruns.values())
+    return list(retries.values())
 
 
 def _kept(job: Job, after: Iterable[Dependency], find: FindJob) -> tuple[Dependency, ...]:
     """The dependencies that a retry keeps. An unmet one whose job was retried is replaced by that retry."""
+    if job.policy.is_after_met:
+        return ()
     kept = []
-    for named in () if job.policy.is_after_met else after:
-        if named.task_index is not None and job.started_at is not None:  # It was met.
+    for dependency in after:
+        if dependency.task_index is not None and job.started_at is not None:  # The job started, so this was met.
             continue
-        other = find(named.job_id)
-        while other and other.retried_by and not is_met(named.condition, other):
+        other = find(dependency.job_id)
+        while other and other.retried_by and not is_met(dependency.condition, other):
             other = find(other.retried_by)
         if other is None:  # Format 1 kept nothing of a deleted job.
             if job.started_at is None and not job.failed:
-                problem = f"its dependency, job {named.job_id}, was deleted, and how it ended is not known"
+                problem = f"its dependency, job {dependency.job_id}, was deleted, and how it ended is not known"
                 raise WrongState(f"job {job.id} cannot run again: {problem}.", field="job_id")
-        # The controller judges one task, and whether any of several is met.
-        elif (
-            named.task_index is None
-            and not job.policy.after_any
-            and other.state.is_final
-            and not is_met(named.condition, other)
-        ):
-            raise WrongState(
-                f"job {job.id} cannot run again: {describe_unmet(replace(named, job_id=other.id), other)}.",
-                field="job_id",
-            )
-        else:
-            kept.append(replace(named, job_id=other.id))
+            continue
+        renewed = replace(dependency, job_id=other.id)
+        # Only the controller can judge a dependency on one task, or whether any of several is met.
+        is_decided = dependency.task_index is None and not job.policy.after_any and other.state.is_final
+        if is_decided and not is_met(dependency.condition, other):
+            raise WrongState(f"job {job.id} cannot run again: {describe_unmet(renewed, other)}.", field="job_id")
+        kept.append(renewed)
     return tuple(kept)
 
 

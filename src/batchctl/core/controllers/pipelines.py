@@ -1,7 +1,7 @@
 """Pipelines: jobs that are submitted together, with dependencies on each other.
 
-A pipeline is declared in its jobs: each knows its position and the positions that it follows, and a job that retries
-another takes over its position. A deleted job keeps its position and its outcome, and never runs again.
+A pipeline has no record of its own. Each of its jobs stores its position and the positions that it follows, and a job
+that retries another takes over its position. A deleted job keeps its position and its outcome, and never runs again.
 """
 
 import heapq
@@ -15,7 +15,6 @@ from msgspec.structs import replace
 
 from batchctl.core.controllers import service_requests
 from batchctl.core.controllers.dependencies import makes_unneeded
-from batchctl.core.controllers.service_lifecycle import add_to_pipeline
 from batchctl.core.inputs.submit import FindJob, check, submit_checked
 from batchctl.core.model.declared import NewService
 from batchctl.core.model.records import FailureKind, Job
@@ -30,9 +29,11 @@ _NAMES_ECHOED = 8
 
 
 class Member(Struct, frozen=True):
+    """One position of a pipeline."""
+
     job: Job  # the newest in its position
-    after: tuple[Dependency, ...]  # other members, by their newest jobs
-    after_deleted: tuple[Dependency, ...]  # the same for those that are deleted
+    after: tuple[Dependency, ...]  # on the newest jobs of other members
+    after_deleted: tuple[Dependency, ...]  # the same, for the members that have been deleted
     is_spared: bool  # It runs only after a failure, and that failure did not happen.
 
     @property
@@ -50,19 +51,22 @@ class Pipeline(Struct, frozen=True):
     deleted: tuple[Member, ...]
 
     @classmethod
-    def of(cls, pipeline_id: int, jobs: Iterable[Job], deleted: Collection[Job] = ()) -> "Pipeline":
-        places = ((job.policy.membership, job) for job in sorted([*jobs, *deleted], key=lambda job: job.id))
-        newest = {place.position: (place, job) for place, job in places if place}
+    def from_jobs(cls, pipeline_id: int, jobs: Iterable[Job], deleted: Collection[Job] = ()) -> "Pipeline":
+        """Builds the pipeline from all the jobs that it has had."""
+        newest: dict[int, tuple[PipelineMembership, Job]] = {}
+        for job in sorted([*jobs, *deleted], key=lambda job: job.id):
+            if membership := job.policy.membership:
+                newest[membership.position] = membership, job
         gone = {job.id for job in deleted}
         members: dict[int, Member] = {}
-        for position, (place, job) in sorted(newest.items()):
-            links = [(members[other], how) for other, how in place.after if other in members]
-            after = [Dependency(other.job.id, how) for other, how in links]
+        for position, (membership, job) in sorted(newest.items()):
+            links = [(members[other], condition) for other, condition in membership.after if other in members]
+            after = [Dependency(other.job.id, condition) for other, condition in links]
             members[position] = Member(
                 job,
                 after=tuple(other for other in after if other.job_id not in gone),
                 after_deleted=tuple(other for other in after if other.job_id in gone),
-                is_spared=any(_spares(*link) for link in links),
+                is_spared=any(_spares(other, condition) for other, condition in links),
             )
         return cls(
             pipeline_id,
@@ -97,7 +101,7 @@ class Outline(NamedTuple):
 
 
 def memberships(jobs: Sequence[Outline]) -> list[PipelineMembership]:
-    """The place of each job, in a pipeline that has no id yet. The order given is kept where the links allow."""
+    """Each job's position, in a pipeline that has no id yet. The given order is kept where the links allow."""
     if not jobs:
         raise Invalid("jobs", "there are none, so there is nothing to run. Give at least one.")
     check_size(len(jobs))
@@ -107,7 +111,9 @@ def memberships(jobs: Sequence[Outline]) -> list[PipelineMembership]:
     graph = {index: [index_of[link.name] for link in job.after] for index, job in enumerate(jobs)}
     position_of = {index: position for position, index in enumerate(_in_order(graph, jobs))}
     return [
-        PipelineMembership(0, position_of[index], tuple((position_of[index_of[name]], how) for name, how in job.after))
+        PipelineMembership(
+            0, position_of[index], tuple((position_of[index_of[name]], condition) for name, condition in job.after)
+        )
         for index, job in enumerate(jobs)
     ]
 
@@ -132,39 +138,43 @@ def about_job(index: int) -> Iterator[None]:
 def on_create(
     state: State, submissions: Sequence[Submission], find: FindJob, now: float, services: Sequence[NewService] = ()
 ) -> int:
-    """Each has its membership. Returns the pipeline's id."""
-    policies, footprints = [one.spec.policy for one in submissions], [one.footprint for one in services]
+    """Submits the jobs, each of which has its membership, or refuses all of them. Returns the pipeline's id."""
+    policies = [submission.spec.policy for submission in submissions]
+    footprints = [service.footprint for service in services]
     service_requests.check_for_pipeline(state, services, policies)
     for index, submission in enumerate(submissions):
         with about_job(index):
             check(state, submission, find, ahead=index, new_services=footprints)
-            links = tuple(Dependency(0, how) for _, how in _membership_of(submission).after)
+            links = tuple(Dependency(0, condition) for _, condition in _membership_of(submission).after)
             job_checks.check_dependencies(replace(submission.spec.policy, after=links))
     pipeline_id = state.last_job_id + 1
-    add_to_pipeline(state, services, policies, pipeline_id, now)
+    service_requests.add_to_pipeline(state, services, policies, pipeline_id, now)
     _submit_all(state, placed(submissions, pipeline_id), find, now)
     return pipeline_id
 
 
 def on_retry(state: State, submissions: Sequence[Submission], find: FindJob, now: float) -> list[int]:
-    """They are by position, and each has yet to be linked to those among them that it follows."""
+    """Submits the jobs that retry members of a pipeline, given in the order of their positions. Returns their ids.
+
+    Each is made to wait for those among them that it follows.
+    """
     for index, submission in enumerate(submissions):
         try:
             check(state, submission, find, ahead=index)
         except Invalid as error:
             problem = f"job {submission.retry_of} cannot run again: {error.problem}"
             raise Invalid(error.field, problem, mentions=error.mentions) from None
-    ids = {_membership_of(one).position: job_id for job_id, one in enumerate(submissions, state.last_job_id + 1)}
-    _submit_all(state, [_linked(one, _membership_of(one), ids) for one in submissions], find, now)
+    ids = {_membership_of(job).position: job_id for job_id, job in enumerate(submissions, state.last_job_id + 1)}
+    _submit_all(state, [_linked(job, _membership_of(job), ids) for job in submissions], find, now)
     return list(ids.values())
 
 
 def placed(submissions: Sequence[Submission], pipeline_id: int) -> list[Submission]:
-    """The jobs of a new pipeline as they are stored, by position. Their ids are consecutive."""
+    """Sorts a new pipeline's jobs by position, and links them by the ids that they will get from `pipeline_id` on."""
     ids = {position: pipeline_id + position for position in range(len(submissions))}
-    ordered = sorted(submissions, key=lambda one: _membership_of(one).position)
-    notify = tuple(sorted(set.intersection(*(set(one.spec.policy.notify) for one in ordered))))
-    return [_linked(one, replace(_membership_of(one), pipeline_id=pipeline_id, notify=notify), ids) for one in ordered]
+    jobs = sorted(submissions, key=lambda job: _membership_of(job).position)
+    notify = tuple(sorted(set.intersection(*(set(job.spec.policy.notify) for job in jobs))))
+    return [_linked(job, replace(_membership_of(job), pipeline_id=pipeline_id, notify=notify), ids) for job in jobs]
 
 
 def _membership_of(submission: Submission) -> PipelineMembership:
@@ -173,8 +183,9 @@ def _membership_of(submission: Submission) -> PipelineMembership:
 
 
 def _linked(submission: Submission, membership: PipelineMembership, ids: dict[int, int]) -> Submission:
+    """Adds a dependency for each position that the job follows, and to which `ids` gives a job."""
     policy = submission.spec.policy
-    inside = (Dependency(ids[position], how) for position, how in membership.after if position in ids)
+    inside = (Dependency(ids[position], condition) for position, condition in membership.after if position in ids)
     policy = replace(policy, membership=membership, after=(*policy.after, *inside))
     return replace(submission, spec=replace(submission.spec, policy=policy))
 
@@ -208,7 +219,8 @@ def _in_order(graph: dict[int, list[int]], jobs: Sequence[Outline]) -> Iterator[
         raise Invalid(f"jobs[{cycle[0]}].after", problem) from None
     ready = sorted(sorter.get_ready())
     while ready:
-        yield (first := heapq.heappop(ready))
+        first = heapq.heappop(ready)
+        yield first
         sorter.done(first)
         for index in sorter.get_ready():
             heapq.heappush(ready, index)
@@ -224,5 +236,6 @@ def _could_not_run(job: Job) -> bool:
 
 
 def _spares(followed: Member, condition: Condition) -> bool:
+    """Whether a job that follows this member on this condition turns out not to be needed."""
     needs_an_outcome = condition not in (Condition.FINISHED, Condition.STARTED)
     return makes_unneeded(followed.job, condition) or (needs_an_outcome and followed.is_unneeded)

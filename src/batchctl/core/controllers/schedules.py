@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from batchctl import cron, units
 from batchctl.core.controllers import pipelines
-from batchctl.core.controllers.controller import Action, AddServices, Cancel, Controller, Submit, Update, apply
-from batchctl.core.controllers.service_requests import check_for_pipeline
+from batchctl.core.controllers.controller import Action, Cancel, Controller, Submit, Update
+from batchctl.core.controllers.service_requests import add_to_pipeline, check_for_pipeline
 from batchctl.core.inputs import submit
 from batchctl.core.model.decision import Alert
 from batchctl.core.model.declared import Fire, FireOutcome, NewService, Schedule
@@ -44,7 +44,7 @@ class Templates(Struct, frozen=True):
     services: Sequence[NewService] = ()  # Only a pipeline has any.
 
     @classmethod
-    def of(cls, submissions: Sequence[Submission], services: Sequence[ServiceRules]) -> "Templates":
+    def from_submissions(cls, submissions: Sequence[Submission], services: Sequence[ServiceRules]) -> "Templates":
         """`submissions` are the jobs, followed by a replica of each service."""
         count = len(submissions) - len(services)
         return cls(submissions[:count], list(map(NewService, services, submissions[count:])))
@@ -68,11 +68,15 @@ class Observed(Struct, frozen=True):
 
 
 def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedule, Observed]]:
-    schedules, budget = state.schedules, _JOBS_A_COMMIT
-    schedules.firing_since = (schedules.firing_since or now) if may_start else None
+    schedules = state.schedules
+    if not may_start:
+        schedules.firing_since = None
+    elif not schedules.firing_since:
+        schedules.firing_since = now
     for postponed in list(schedules.postponed.values()):
         if not _awaits_engine(state, postponed):
             schedules.put(postponed)
+    budget = _JOBS_A_COMMIT
     while budget > 0 and (schedule := schedules.first()) and (schedule.next_time or 0) <= now:
         if _awaits_engine(state, schedule):
             schedules.postpone(schedule)
@@ -83,9 +87,11 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Schedul
 
 def _awaits_engine(state: State, schedule: Schedule) -> bool:
     """After a restart, `skip` cannot decide until an engine has said whether the last job ended during the outage."""
+    if schedule.rules.overlap is not Overlap.SKIP:
+        return False
     oldest_run = next(iter(state.schedules.runs_of(schedule).values()), ())
-    lives = (state.live[job_id] for job_id in oldest_run if schedule.rules.overlap is Overlap.SKIP)
-    return any(index in live.on_nodes for live in lives for index in live.unconfirmed)
+    jobs = (state.live[job_id] for job_id in oldest_run)
+    return any(index in live.on_nodes for live in jobs for index in live.unconfirmed)
 
 
 def reconcile(desired: Schedule, observed: Observed, now: float) -> list[Action]:
@@ -105,7 +111,7 @@ def _step(schedule: Schedule, time: int, observed: Observed, now: float) -> list
         # A fire is on time if this server ran then, and it is only a little late or still the latest that is due.
         on_time_from = max(observed.firing_since, now - _GRACE, min(due[-1], now - _GRACE_IF_NEXT_IS_DUE))
         if time < on_time_from:
-            return [Update(_caught_up(schedule, due, bisect_left(due, on_time_from), observed))]
+            return [_catch_up(schedule, due, bisect_left(due, on_time_from), observed)]
     overlap = schedule.rules.overlap
     if time <= schedule.caught_up_to and schedule.rules.catch_up is CatchUp.ALL and overlap is not Overlap.ALLOW:
         overlap = Overlap.QUEUE  # They all come at once, so they would skip or replace each other.
@@ -120,18 +126,52 @@ def next_deadline(state: State) -> float | None:
 CONTROLLER = Controller(observe, reconcile, next_deadline)
 
 
+class RecordFire(Struct, frozen=True):
+    """Stores the schedule, and adds the fire to its history.
+
+    Consecutive fires that made no job for the same reason share one entry, or they would push all others out.
+    """
+
+    schedule: Schedule
+    fire: Fire
+
+    def apply(self, state: State, now: float) -> None:
+        fire, last = self.fire, self.schedule.last_fire
+        if last and fire.reason and fire.reason == last.reason and fire.is_triggered == last.is_triggered:
+            count = last.count + fire.count if last.count and fire.count else None
+            fire = replace(last, last_time=fire.last_time, count=count)
+        else:
+            fire = replace(fire, number=last.number + 1 if last else 1)
+        state.put_declared(replace(self.schedule, last_fire=fire))
+        state.decision.fires.append((self.schedule.id, fire))
+
+
+class AddServices(Struct, frozen=True):
+    """Makes the services of the pipeline whose jobs are submitted next. It is never refused, so check it first."""
+
+    services: Sequence[NewService]
+    jobs: Sequence[Policy]
+    pipeline_id: int
+
+    def apply(self, state: State, now: float) -> None:
+        add_to_pipeline(state, self.services, self.jobs, self.pipeline_id, now)
+
+
 def _observed(state: State, schedule: Schedule, now: float) -> Observed:
-    templates = Templates.of(list(map(state.submission, schedule.template_ids)), schedule.services)
+    submissions = [state.submission(job_id) for job_id in schedule.template_ids]
+    templates = Templates.from_submissions(submissions, schedule.services)
     refusal = ""
     try:
-        state.intake.check_submission_limits(len(state.live), len(schedule.template_ids))
+        state.lookups.check_submission_limits(len(state.live), len(schedule.template_ids))
         _check_accepted(state, templates)
     except UserError as error:
         refusal = str(error)
     runs = state.schedules.runs_of(schedule)
-    # A token and an OS user can have the same name, and neither may cancel the other's jobs.
-    earlier = chain.from_iterable(runs.values()) if schedule.rules.overlap is Overlap.REPLACE else ()
-    to_replace = [job_id for job_id in earlier if state.live[job_id].job.os_user == schedule.os_user]
+    to_replace = []
+    if schedule.rules.overlap is Overlap.REPLACE:
+        # A token and an OS user can have the same name, and neither may cancel the other's jobs.
+        earlier = chain.from_iterable(runs.values())
+        to_replace = [job_id for job_id in earlier if state.live[job_id].job.os_user == schedule.os_user]
     return Observed(templates, runs, to_replace, state.last_job_id + 1, refusal, state.schedules.firing_since or now)
 
 
@@ -142,38 +182,47 @@ def _check_accepted(state: State, templates: Templates) -> None:
         submit.check(state, job, state.live_job, ahead, footprints)
 
 
-def _caught_up(schedule: Schedule, due: Sequence[int], late: int, observed: Observed) -> Schedule:
-    """Moves past the missed fires that get no job, and records them. The first `late` of those due were missed."""
-    catch_up, first = schedule.rules.catch_up, schedule.next_time or 0
+def _catch_up(schedule: Schedule, due: Sequence[int], missed: int, observed: Observed) -> Action:
+    """Moves past the missed fires that get no job, and records them. The first `missed` of those due were missed."""
+    catch_up = schedule.rules.catch_up
     dropped = {
-        CatchUp.NONE: late,
-        CatchUp.LAST: min(late, len(due) - 1),
+        CatchUp.NONE: missed,
+        CatchUp.LAST: min(missed, len(due) - 1),
         CatchUp.ALL: max(len(due) - limits.RUNS_PER_SCHEDULE, 0),
     }[catch_up]
     schedule = replace(schedule, caught_up_to=due[-1])
     if not dropped:
-        return schedule
+        return Update(schedule)
+
+    first, last = schedule.next_time or 0, due[dropped - 1]
+    count = dropped if due[0] == first else None  # `due` holds only the latest, if there were very many.
     cause = "the server was not running"
     if first >= observed.firing_since:
         cause = "the server was suspended or too busy, or its clock jumped"
     rule = f"stops at {limits.RUNS_PER_SCHEDULE:,} fires" if catch_up is CatchUp.ALL else f"is {catch_up}"
-    last, count = due[dropped - 1], dropped if due[0] == first else None
     schedule = replace(schedule, next_time=schedule.rules.timing.next_after(last), fired_to=last)
-    return _with_fire(schedule, Fire(FireOutcome.MISSED, first, last, count, f"{cause}, and catch-up {rule}"))
+    return RecordFire(schedule, Fire(FireOutcome.MISSED, first, last, count, f"{cause}, and catch-up {rule}"))
 
 
 def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) -> list[Action]:
+    """Submits the schedule's jobs, or records why it does not."""
     if reason := _reason_to_skip(observed.runs, overlap):
-        return [Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.SKIPPED, reason=reason)))]
+        return [RecordFire(schedule, replace(fire, outcome=FireOutcome.SKIPPED, reason=reason))]
     if observed.refusal:
         return _refused(schedule, fire, observed.refusal, observed)
-    first_id, services = observed.next_job_id, observed.templates.services
-    new = [_for_fire(job, schedule, fire.time, overlap) for job in observed.templates.jobs]
-    actions: list[Action] = [Cancel(job_id) for job_id in observed.to_replace if overlap is Overlap.REPLACE]
-    if services:
-        actions.append(AddServices(services, [job.spec.policy for job in new], first_id))
-    actions += map(Submit, pipelines.placed(new, first_id) if new[0].spec.policy.membership else new)
-    return [*actions, Update(_with_fire(schedule, replace(fire, first_job_id=first_id, job_count=len(new))))]
+
+    first_id = observed.next_job_id
+    jobs = [_for_fire(template, schedule, fire.time, overlap) for template in observed.templates.jobs]
+    actions: list[Action] = []
+    if overlap is Overlap.REPLACE:
+        actions += [Cancel(job_id) for job_id in observed.to_replace]
+    if services := observed.templates.services:
+        actions.append(AddServices(services, [job.spec.policy for job in jobs], first_id))
+    if jobs[0].spec.policy.membership:
+        jobs = pipelines.placed(jobs, first_id)
+    actions += [Submit(job) for job in jobs]
+    actions.append(RecordFire(schedule, replace(fire, first_job_id=first_id, job_count=len(jobs))))
+    return actions
 
 
 def _reason_to_skip(runs: Runs, overlap: Overlap) -> str:
@@ -186,13 +235,14 @@ def _reason_to_skip(runs: Runs, overlap: Overlap) -> str:
 
 
 def _refused(schedule: Schedule, fire: Fire, reason: str, observed: Observed) -> list[Action]:
-    """Notifiers hear only of the first of consecutive refusals."""
-    update = Update(_with_fire(schedule, replace(fire, outcome=FireOutcome.REFUSED, reason=reason)))
+    """Records a fire whose jobs were refused, and alerts the notifiers unless the fire before it was refused too."""
+    record = RecordFire(schedule, replace(fire, outcome=FireOutcome.REFUSED, reason=reason))
     if schedule.last_fire and schedule.last_fire.outcome is FireOutcome.REFUSED:
-        return [update]
+        return [record]
     notify = tuple({name for job in observed.templates.jobs for name in job.spec.policy.notify})
     message = f"its job was refused: {reason}"
-    return [update, Alert("schedule", schedule.name, schedule.user, notify, message, os_user=schedule.os_user)]
+    alert = Alert("schedule", schedule.name, schedule.user, notify, message, os_user=schedule.os_user)
+    return [Update(schedule, alerts=[alert]), record]
 
 
 def _paused(schedule: Schedule, time: int, reason: str, observed: Observed) -> list[Action]:
@@ -207,17 +257,6 @@ def _for_fire(template: Submission, schedule: Schedule, time: int, overlap: Over
     env = {**spec.env, SCHEDULED_TIME_VARIABLE: cron.rfc3339(time)}
     spec = replace(spec, name=spec.name or schedule.name, env=env, policy=policy)
     return replace(template, spec=spec, request_id=None, os_user=schedule.os_user)
-
-
-def _with_fire(schedule: Schedule, fire: Fire) -> Schedule:
-    """Consecutive fires that made no job for the same reason are one entry, or they would push all others out."""
-    last = schedule.last_fire
-    if last and fire.reason and (last.reason, last.is_triggered) == (fire.reason, fire.is_triggered):
-        count = last.count + fire.count if last.count and fire.count else None
-        fire = replace(last, last_time=fire.last_time, count=count)
-    else:
-        fire = replace(fire, number=last.number + 1 if last else 1)
-    return replace(schedule, last_fire=fire)
 
 
 # What users do
@@ -245,13 +284,22 @@ def on_create(state: State, rules: ScheduleRules, templates: Templates, now: flo
     if len(state.schedules.by_name) >= limits.SCHEDULES:
         problem = f"there are {limits.SCHEDULES:,} schedules, which is the limit."
         raise Exhausted(f"{problem} Remove some with `batchctl schedule rm`.")
-    ids, owner = _store_templates(state, rules.name, templates, now), templates.jobs[0]
-    schedule = Schedule(ids[0], _starting(rules, now), owner.user, owner.os_user, now, ids, _summary_of(templates))
-    state.put_declared(_with_next_time(replace(schedule, services=templates.service_rules), now))
+    ids = _store_templates(state, rules.name, templates, now)
+    schedule = Schedule(
+        id=ids[0],
+        rules=_starting(rules, now),
+        user=templates.jobs[0].user,
+        os_user=templates.jobs[0].os_user,
+        created_at=now,
+        template_ids=ids,
+        summary=_summary_of(templates),
+        services=templates.service_rules,
+    )
+    state.put_declared(_with_next_time(schedule, now))
 
 
 def on_update(state: State, rules: ScheduleRules, templates: Templates | None, by: Principal, now: float) -> None:
-    """Without `templates`, it keeps those that it has. The jobs of earlier fires stay as they are."""
+    """Changes the rules, and the templates if any are given. The jobs of earlier fires stay as they are."""
     schedule = _to_change(state, rules.name, by)
     if templates:
         ids = _store_templates(state, rules.name, templates, now)
@@ -264,24 +312,25 @@ def on_update(state: State, rules: ScheduleRules, templates: Templates | None, b
 
 
 def on_set_paused(state: State, name: str, is_paused: bool, by: Principal, now: float) -> None:
-    """The times that pass during a pause are no fires, so none is missed."""
+    """Pauses or resumes the schedule. The times that pass during a pause do not count as missed fires."""
     schedule = _to_change(state, name, by)
     if schedule.is_paused != is_paused:
         state.put_declared(_with_next_time(replace(schedule, is_paused=is_paused), now))
 
 
 def on_token_revoked(state: State, owner: Owner, now: float) -> None:
+    """Pauses the schedules that were created with the token."""
     reason = f"the token {owner.user} was revoked, which paused the schedule"
     for schedule in list(state.schedules.by_name.values()):
         if Owner(schedule.user, schedule.os_user) == owner and not schedule.is_paused:
             for action in _paused(schedule, int(now), reason, _observed(state, schedule, now)):
-                apply(state, action, now)
+                action.apply(state, now)
 
 
 def on_trigger(
     state: State, name: str, request_id: str | None, by: Principal, now: float, trace: dict[str, str] | None = None
 ) -> Fire:
-    """Fires now, even if it is paused. Its next fire stays when it is. `trace` is the caller's, for the jobs."""
+    """Fires now, even if the schedule is paused, and leaves its next time as it is. The jobs get `trace`."""
     schedule = _to_change(state, name, by)
     if request_id and schedule.last_trigger and schedule.last_trigger[0] == request_id:
         return schedule.last_trigger[1]
@@ -291,7 +340,7 @@ def on_trigger(
         traced = [replace(job, spec=replace(job.spec, trace=trace)) for job in observed.templates.jobs]
         observed = replace(observed, templates=replace(observed.templates, jobs=traced))
     for action in _fire(schedule, fire, schedule.rules.overlap, observed):
-        apply(state, action, now)
+        action.apply(state, now)
     schedule = state.schedules.named(name)
     assert schedule.last_fire
     state.put_declared(replace(schedule, last_trigger=(request_id or "", schedule.last_fire)))
@@ -299,10 +348,9 @@ def on_trigger(
 
 
 def on_remove(state: State, name: str, by: Principal) -> None:
-    """The jobs that it has made go on."""
+    """Removes the schedule. The jobs that it has made go on."""
     schedule = _to_change(state, name, by)
-    state.schedules.remove(name)
-    state.decision.schedules[schedule.id] = None
+    state.remove_declared(schedule)
     state.decision.deleted.update(schedule.template_ids)
 
 
@@ -314,14 +362,13 @@ def _to_change(state: State, name: str, by: Principal) -> Schedule:
 
 def _summary_of(templates: Templates) -> str:
     first = templates.jobs[0].spec
-    return (
-        f"a pipeline of {units.count(len(templates.jobs), 'job')}"
-        if first.policy.membership
-        else command_summary(first)
-    )
+    if first.policy.membership:
+        return f"a pipeline of {units.count(len(templates.jobs), 'job')}"
+    return command_summary(first)
 
 
 def _starting(rules: ScheduleRules, now: float) -> ScheduleRules:
+    """Makes an `every` schedule count its intervals from now."""
     return replace(rules, timing=replace(rules.timing, origin=int(now))) if rules.timing.every else rules
 
 
@@ -332,6 +379,7 @@ def _with_next_time(schedule: Schedule, now: float) -> Schedule:
 
 
 def _store_templates(state: State, name: str, templates: Templates, now: float) -> tuple[int, ...]:
+    """Checks the templates, stores each as an internal job that is never live, and returns their ids."""
     _check_accepted(state, templates)
     ids = tuple(state.new_job_id(JobKind.SCHEDULE) for _ in templates.submissions)
     for job_id, template in zip(ids, templates.submissions, strict=True):

@@ -9,20 +9,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core.controllers import service_lifecycle
-from batchctl.core.controllers.controller import RemoveService, Retire, Update, apply
+from batchctl.core.controllers.controller import Retire
+from batchctl.core.controllers.services import RemoveService
 from batchctl.core.inputs import needed_services
 from batchctl.core.inputs.job_end import stop_job
-from batchctl.core.model.declared import Footprint, NewService, Service
+from batchctl.core.inputs.submit import add_replicated
+from batchctl.core.model.declared import Footprint, NewService, Revision, Service
 from batchctl.core.model.events import ServiceEvent, ServiceEventType
 from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import Attempt, Failure, FailureKind, Job, JobKind
 from batchctl.core.scheduler.wait_reasons import WaitReason, reason_of_service
-from batchctl.core.state.services import LiveService
+from batchctl.core.state.services import LiveService, qualified
 from batchctl.core.state.state import State
 from batchctl.errors import AlreadyExists, Exhausted, Invalid, NotFound, WrongState, quoted, with_field
 from batchctl.spec import checks, limits
-from batchctl.spec.spec import Policy, ServiceRules
+from batchctl.spec.spec import Policy, ServiceRules, Submission
 
 
 def on_create(state: State, new: NewService, now: float) -> None:
@@ -31,11 +32,30 @@ def on_create(state: State, new: NewService, now: float) -> None:
         raise AlreadyExists(f"there is a service {name} already. {remedy}", field="name")
     _check_count(state, 1)
     _check_new(state, new)
-    service_lifecycle.add(state, new, now)
+    _add(state, new, now)
+
+
+def add_to_pipeline(
+    state: State, services: Sequence[NewService], jobs: Sequence[Policy], pipeline_id: int, now: float
+) -> None:
+    """Creates a pipeline's services, which have passed `check_for_pipeline`.
+
+    A service that jobs need sleeps until the first of them is ready to start, since it may serve what an earlier job
+    makes.
+    """
+    if not services:
+        return
+    footprints = [new.footprint for new in services]
+    # A job that does not fit beside all the services would wait for them, and they for the pipeline's end.
+    is_crowded = not all(needed_services.fits_beside(state, footprints[0].user, job, footprints) for job in jobs)
+    for new in services:
+        is_needed = any(new.rules.name in job.needs for job in jobs)
+        rules = replace(new.rules, idle_timeout=0.0) if is_needed and is_crowded else new.rules
+        _add(state, NewService(rules, new.submission), now, pipeline_id, is_asleep=is_needed)
 
 
 def check_for_pipeline(state: State, services: Sequence[NewService], jobs: Sequence[Policy]) -> None:
-    """Raises every refusal that `add_to_pipeline` can. `needs.check` is for the jobs that need the services."""
+    """Refuses a pipeline's services if they cannot be created. `submit.check` checks the jobs that need them."""
     _check_count(state, len(services))
     names = [new.rules.name for new in services]
     for index, new in enumerate(services):
@@ -43,7 +63,7 @@ def check_for_pipeline(state: State, services: Sequence[NewService], jobs: Seque
             if new.rules.name in names[:index]:
                 raise Invalid("name", f"another service is named {quoted(new.rules.name)} too. Rename one.")
             _check_new(state, new)
-    # Nothing but the pipeline's end stops these.
+    # A service that no job needs runs until the pipeline ends.
     always_up = [new.footprint for new in services if not any(new.rules.name in job.needs for job in jobs)]
     if always_up and not all(needed_services.fits_beside(state, always_up[0].user, job, always_up) for job in jobs):
         raise needed_services.too_large(
@@ -61,18 +81,30 @@ def about_service(index: int) -> Iterator[None]:
 
 
 def on_update(state: State, name: str, new: NewService, based_on: int, by: Principal, now: float) -> int:
-    """`based_on` is the job of the revision that the new one was derived from. Returns the new one's number."""
+    """Starts an update, and returns the new revision's number.
+
+    `based_on` is the job of the revision from which the caller derived the new one.
+    """
     service = _changeable(state, name, by)
     if service.revision.job_id != based_on:
         raise WrongState(f"{service.title} has just been changed. Look at it, and try again.", field="name")
     state.limits.check(new.submission)
     _check_change(state, name, new.footprint._replace(name=name))
-    revision = service_lifecycle.new_revision(state, name, service.last_revision + 1, new.submission, now)
+    revision = _new_revision(state, name, service.last_revision + 1, new.submission, now)
     # An update that is under way is dropped, so that a failure of this one still leads back to what has worked.
     retired = (*service.retired, service.revision) if service.fallback else service.retired
-    service = replace(service, fallback=service.fallback or service.revision, retired=retired, revision=revision)
-    service = replace(service, last_revision=revision.number, failed_update=None, displaced=0, is_asleep=False)
-    service = replace(service, size=new.rules.replicas, idle_timeout=new.rules.idle_timeout)
+    service = replace(
+        service,
+        size=new.rules.replicas,
+        idle_timeout=new.rules.idle_timeout,
+        revision=revision,
+        last_revision=revision.number,
+        fallback=service.fallback or service.revision,
+        retired=retired,
+        failed_update=None,
+        displaced=0,
+        is_asleep=False,
+    )
     _declare(state, service, ServiceEventType.UPDATING, f"updating to revision {revision.number}", now)
     return revision.number
 
@@ -82,7 +114,7 @@ def on_scale(state: State, name: str, size: int, by: Principal, now: float) -> N
 
 
 def on_set_rules(state: State, rules: ServiceRules, by: Principal, now: float) -> None:
-    """It also wakes a service that sleeps, and ends a back-off."""
+    """Sets the size and the idle timeout. It also wakes a service that sleeps, and ends a back-off."""
     checks.check_range("replicas", rules.replicas, 0, limits.REPLICAS)
     service = _changeable(state, rules.name, by)
     if rules.replicas > service.size:
@@ -100,15 +132,15 @@ def on_remove(state: State, name: str, by: Principal, now: float) -> list[int]:
         if not state.live[job_id].job.is_stopping:
             stop_job(state, state.live[job_id], failure, now)
     state.decision.events.append(ServiceEvent.about(service, ServiceEventType.REMOVED, "removed", now, by=state.by))
-    apply(state, RemoveService(service.name), now)
+    RemoveService(service.name).apply(state, now)
     return [revision.job_id for revision in service.revisions]
 
 
 def on_stop_replicas(state: State, now: float) -> list[int]:
-    """For a server that starts nothing more. The next one starts new replicas. Returns the jobs of the old ones."""
+    """Stops all replicas for a shutdown, and returns their jobs. The next server starts new replicas."""
     jobs = [live for live in state.live.values() if live.job.kind is JobKind.SERVICE]
     for replica in [replica for live in jobs for replica in live.on_nodes.values()]:
-        apply(state, Retire(replica), now)
+        Retire(replica).apply(state, now)
     return [live.job.id for live in jobs]
 
 
@@ -119,6 +151,32 @@ def on_sleep_all(state: State, why: str, now: float) -> None:
 
 def rules_of(service: Service) -> ServiceRules:
     return ServiceRules(service.name, service.size, service.idle_timeout)
+
+
+def _add(state: State, new: NewService, now: float, pipeline_id: int | None = None, is_asleep: bool = False) -> None:
+    ended = [service for service in state.declared(Service).values() if service.ended_at]
+    if len(ended) >= limits.SERVICES:  # These are kept only in case their pipelines are retried.
+        oldest = min(ended, key=lambda service: service.ended_at or 0)
+        RemoveService(oldest.name).apply(state, now)
+    name = qualified(new.rules.name, pipeline_id)
+    service = Service(
+        name=name,
+        user=new.submission.user,
+        os_user=new.submission.os_user,
+        created_at=now,
+        size=new.rules.replicas,
+        idle_timeout=new.rules.idle_timeout,
+        revision=_new_revision(state, name, 1, new.submission, now),
+        pipeline_id=pipeline_id,
+        is_asleep=is_asleep,
+    )
+    _declare(state, service, ServiceEventType.CREATED, "created", now)
+
+
+def _new_revision(state: State, name: str, number: int, submission: Submission, now: float) -> Revision:
+    assert submission.spec.probe
+    job_id = add_replicated(state, JobKind.SERVICE, name, submission, now)
+    return Revision(number, job_id, submission.spec.probe.port)
 
 
 def _check_new(state: State, new: NewService) -> None:
@@ -146,10 +204,15 @@ def _check_count(state: State, more: int) -> None:
 
 
 def _check_change(state: State, name: str, changed: Footprint) -> None:
+    """Refuses a change after which the service would not fit, or a job that needs it would not fit beside it."""
     _check_fits(state, changed)
     service = state.services.named(name)
-    for live in {state.live[n].job.policy: state.live[n] for n in state.jobs_needing(name)}.values():
-        beside = [changed if one is service else needed_services.footprint_of(state, one.record) for one in live.needs]
+    by_policy = {state.live[job_id].job.policy: state.live[job_id] for job_id in state.jobs_needing(name)}
+    for live in by_policy.values():
+        beside = [
+            changed if needed is service else needed_services.footprint_of(state, needed.record)
+            for needed in live.services
+        ]
         if not needed_services.fits_beside(state, live.job.user, live.job.policy, beside):
             raise needed_services.too_large("replicas", f"{live.job.title}, which needs it,", beside)
 
@@ -161,7 +224,11 @@ def _changeable(state: State, name: str, by: Principal) -> Service:
 
 
 def _declare(state: State, service: Service, event: ServiceEventType, message: str, now: float) -> None:
-    apply(state, Update(service, [ServiceEvent.about(service, event, message, now, by=state.by)]), now)
+    state.put_declared(service)
+    state.decision.events.append(ServiceEvent.about(service, event, message, now, by=state.by))
+
+
+# What users see
 
 
 class ServiceState(StrEnum):
@@ -195,8 +262,12 @@ class ServiceView(Struct, frozen=True):
 
     @property
     def stops_old_first(self) -> bool:
-        service, port = self.record, self.record.revision.port
-        return service.fallback is not None and (service.displaced > 0 or 0 < port == service.fallback.port)
+        """Whether an update has to stop old replicas before new ones are ready, for their capacity or their port."""
+        service = self.record
+        if service.fallback is None:
+            return False
+        has_same_port = service.revision.port > 0 and service.revision.port == service.fallback.port
+        return service.displaced > 0 or has_same_port
 
 
 def view_of(state: State, name: str, now: float) -> ServiceView:
@@ -234,4 +305,5 @@ def _state_of(live: LiveService) -> ServiceState:
 
 
 def listed(state: State) -> list[str]:
+    """The names of the services, without those that have ended with their pipeline."""
     return sorted(live.record.name for live in state.services if live.record.ended_at is None)

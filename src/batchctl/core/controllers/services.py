@@ -15,24 +15,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core.controllers.controller import (
-    Action,
-    Cancel,
-    Controller,
-    Fail,
-    RemoveService,
-    Retire,
-    Route,
-    Scale,
-    Update,
-)
+from batchctl.core.controllers.controller import Action, Cancel, Controller, Fail, Retire, Scale, Update
 from batchctl.core.inputs import needed_services
-from batchctl.core.model.decision import Alert
+from batchctl.core.inputs.job_end import stop_job
+from batchctl.core.model.decision import Alert, Recall
 from batchctl.core.model.declared import ReplicaFailure, Service
 from batchctl.core.model.events import ServiceEvent, ServiceEventType
 from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind
 from batchctl.core.model.transitions import TaskState
 from batchctl.core.state.capacity import FreeCapacity, amounts
+from batchctl.core.state.live import earliest
 from batchctl.core.state.services import LiveService
 from batchctl.core.state.state import Changes, State
 from batchctl.spec.spec import Shape
@@ -46,18 +38,18 @@ _KEPT_FOR_A_RETRY = 7 * 24 * 3600.0
 
 
 class Observed(Struct, frozen=True):
-    jobs: Mapping[int, Job]  # those of its revisions
+    jobs: Mapping[int, Job]  # the jobs of its revisions, by id
     replicas: Sequence[Attempt]
     changes: Changes
     in_use: Collection[str]  # the addresses that tasks have
     unconfirmed: Collection[AttemptId]  # the replicas on which no engine has reported since a restart
     draining: Collection[str]  # nodes
-    active_jobs: Collection[int]
+    active_jobs: Collection[int]  # the jobs that need it, and run tasks or would start some
     must_sleep: bool  # Other services leave no capacity for it and its job.
     has_members: bool  # Its pipeline has unfinished jobs.
     has_failed_member: bool
     lacks_capacity: bool  # One more replica fits only if older ones go.
-    lacks_capacity_now: bool  # The same, unless it waits for running tasks to end.
+    lacks_capacity_now: bool  # One more replica fits only if older ones go, or if other jobs' tasks end.
     may_start: bool
 
 
@@ -90,8 +82,9 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service
     touched, state.services.changed = state.services.changed, {}
     for service in list(state.services):
         record = service.record
-        is_due = (deadline := _deadline(record)) is not None and deadline <= now
-        # Other jobs and services decide whether an update fits, or the jobs that wait for this one.
+        deadline = _deadline(record)
+        is_due = deadline is not None and deadline <= now
+        # Whether an update fits, or a job that waits for this service, changes with other jobs and services too.
         may_lack_capacity = record.fallback or (service.active and not service.tasks)
         if record.name in changed or record.name in touched or is_due or may_lack_capacity:
             yield record, _observed(state, service, changed.get(record.name) or Changes(), may_start)
@@ -111,10 +104,10 @@ def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
 
     service = _sleep_or_wake(service, observed, now)
     if service.is_asleep and not desired.is_asleep:
-        idle = f"idle for {units.duration(service.idle_timeout or 0)}"
-        history.add(
-            service, ServiceEventType.SLEPT, "frees capacity for other services" if observed.must_sleep else idle
-        )
+        why = f"idle for {units.duration(service.idle_timeout or 0)}"
+        if observed.must_sleep:
+            why = "frees capacity for other services"
+        history.add(service, ServiceEventType.SLEPT, why)
     elif desired.is_asleep and not service.is_asleep:
         history.add(service, ServiceEventType.WOKEN, "woken by a job")
 
@@ -122,27 +115,65 @@ def reconcile(desired: Service, observed: Observed, now: float) -> list[Action]:
     plan = _plan(service, observed)
     service = _with_readiness(service, plan.kept, history)
     unused = _unused_jobs(service, observed)
-    service = replace(service, retired=tuple(one for one in service.retired if one.job_id not in unused))
-    update = [history.update(service)] if service != desired else []
-    return [*update, *_carry_out(service, plan, observed), *map(Cancel, unused)]
+    service = replace(service, retired=tuple(old for old in service.retired if old.job_id not in unused))
+
+    actions: list[Action] = [history.update(service)] if service != desired else []
+    actions += _carry_out(service, plan, observed)
+    actions += [Cancel(job_id) for job_id in unused]
+    return actions
 
 
 def next_deadline(state: State) -> float | None:
-    return min(filter(None, (_deadline(service.record) for service in state.services)), default=None)
+    return earliest(_deadline(service.record) for service in state.services)
 
 
 CONTROLLER = Controller(observe, reconcile, next_deadline)
 
 
+class Route(Struct, frozen=True):
+    """Gives new tasks only these addresses of the service, and recalls the unstarted tasks that have another."""
+
+    service: str
+    addresses: Sequence[str]
+    retiring: Sequence[AttemptId]
+
+    def apply(self, state: State, now: float) -> None:
+        service = state.services.named(self.service)
+        if bool(service.addresses) != bool(self.addresses):  # Its jobs join or leave the queue.
+            for job_id in service.active:
+                if live := state.live.get(job_id):
+                    state.mark_changed(live)
+        dropped = set(service.addresses).difference(self.addresses)
+        service.addresses = self.addresses
+        service.retiring = self.retiring
+        if not dropped:
+            return
+        for attempt_id, address in service.tasks.items():
+            live = state.live[attempt_id.job_id]
+            has_started = live.on_nodes[attempt_id.task_index].started_at
+            if address in dropped and not has_started and not live.job.policy.is_gang:
+                state.decision.orders.append(Recall(attempt_id))
+
+
+class RemoveService(Struct, frozen=True):
+    name: str
+
+    def apply(self, state: State, now: float) -> None:
+        service = state.declared(Service)[self.name]
+        state.remove_declared(service)
+        for revision in service.revisions:
+            stop_job(state, state.live[revision.job_id], None, now)
+
+
 def _observed(state: State, service: LiveService, changes: Changes, may_start: bool) -> Observed:
-    lives = [state.live[revision.job_id] for revision in service.record.revisions]
+    revision_jobs = [state.live[revision.job_id] for revision in service.record.revisions]
     has_failed_member, service.has_failed_member = service.has_failed_member, False
     return Observed(
-        jobs={live.job.id: live.job for live in lives},
-        replicas=[replica for live in lives for replica in live.on_nodes.values()],
+        jobs={live.job.id: live.job for live in revision_jobs},
+        replicas=[replica for live in revision_jobs for replica in live.on_nodes.values()],
         changes=changes,
         in_use=service.load,
-        unconfirmed={live.on_nodes[index].id for live in lives for index in live.unconfirmed},
+        unconfirmed={live.on_nodes[index].id for live in revision_jobs for index in live.unconfirmed},
         draining=state.drains,
         active_jobs=service.active,
         must_sleep=_must_sleep(state, service),
@@ -161,7 +192,7 @@ def _must_sleep(state: State, service: LiveService) -> bool:
 
 
 def _lacks_capacity(state: State, service: Service, free: FreeCapacity) -> bool:
-    """A node that an autoscaler can add counts as capacity too."""
+    """Whether a new replica fits only in the place of the older ones. A node that an autoscaler can add is free."""
     wanted, *others = (state.live[revision.job_id] for revision in service.revisions)
     slots = [slot for live in others for slot in live.slots.values()]
     shape, scaling = wanted.job.policy.shape, state.cluster.scaling
@@ -173,31 +204,39 @@ def _lacks_capacity(state: State, service: Service, free: FreeCapacity) -> bool:
         return False
     capacity = free.copy()
     for slot in slots:
-        capacity.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
+        capacity.give_back(slot.record.node, slot.record.gpus, slot.shape)
     return capacity.holds(shape, 1)
 
 
 def _is_at_limit(state: State, user: str, shape: Shape) -> bool:
-    """Whether the user's replicas leave too little of their limit for one more."""
-    if not (ceilings := state.limits.ceilings(user)):
+    """Whether the user's replicas and workers leave too little of their limit for one more."""
+    ceilings = state.limits.ceilings(user)
+    if not ceilings:
         return False
     job_ids = [revision.job_id for service in state.services for revision in service.record.revisions]
+    job_ids += [pool.job_id for pool in state.pools.values()]
     held = Counter(amounts(shape))
-    for live in map(state.live.__getitem__, [*job_ids, *(pool.job_id for pool in state.pools.values())]):
-        for _ in live.slots if live.job.user == user else ():
-            held.update(amounts(live.job.policy.shape))
+    for job_id in job_ids:
+        live = state.live[job_id]
+        if live.job.user == user:
+            for resource, amount in amounts(live.job.policy.shape).items():
+                held[resource] += amount * len(live.slots)
     return any(held[resource] > most for resource, most in ceilings.items() if resource in amounts(shape))
 
 
 def _deadline(service: Service) -> float | None:
     if service.ended_at:
         return service.ended_at + _KEPT_FOR_A_RETRY
-    sleeps_at = service.idle_since and service.idle_since + (service.idle_timeout or 0)
-    displaces_at = service.blocked_since and service.blocked_since + _WAIT_FOR_CAPACITY
-    return min(filter(None, (sleeps_at, service.backoff_until, displaces_at)), default=None)
+    deadlines = [service.backoff_until]
+    if service.idle_since:
+        deadlines.append(service.idle_since + (service.idle_timeout or 0))
+    if service.blocked_since:
+        deadlines.append(service.blocked_since + _WAIT_FOR_CAPACITY)
+    return earliest(deadlines)
 
 
 def _after_failures(service: Service, observed: Observed, history: _History, now: float) -> Service:
+    """Gives up an update whose replica has failed, and backs off after the failure of any other replica."""
     for failed, ready_for in _failures(service, observed.changes, now):
         job = observed.jobs[failed.revision.job_id]
         if service.fallback and failed.revision == service.revision and failed.failure.kind is not FailureKind.LOST:
@@ -210,16 +249,22 @@ def _after_failures(service: Service, observed: Observed, history: _History, now
             history.add(service, ServiceEventType.REPLICA_FAILED, str(failed), failed.failure)
             if service.crashes == 1:
                 history.alert(service, job, str(failed), failed.attempt_id)
-    return replace(service, backoff_until=None) if service.backoff_until and service.backoff_until <= now else service
+    if service.backoff_until and service.backoff_until <= now:
+        return replace(service, backoff_until=None)
+    return service
 
 
 def _failures(service: Service, changes: Changes, now: float) -> Iterator[tuple[ReplicaFailure, float]]:
-    """Each with how long its replica had been ready. A drain is no fault of the replica's."""
+    """The new failures of replicas, each with how long its replica had been ready. A drain does not count as one."""
     revisions = {revision.job_id: revision for revision in service.revisions}
-    for replica in changes.ended if service.is_up else ():
-        revision, failure, ended_at = revisions.get(replica.id.job_id), replica.failure, replica.ended_at or now
-        if revision and failure and replica.state is TaskState.FAILED and failure.kind is not FailureKind.DRAINED:
-            yield ReplicaFailure(revision, replica.id, failure, ended_at), ended_at - (replica.set_up_at or ended_at)
+    for replica in changes.ended:
+        revision = revisions.get(replica.id.job_id)
+        if not service.is_up or revision is None or replica.state is not TaskState.FAILED:
+            continue
+        if replica.failure and replica.failure.kind is not FailureKind.DRAINED:
+            ended_at = replica.ended_at or now
+            ready_for = ended_at - (replica.set_up_at or ended_at)
+            yield ReplicaFailure(revision, replica.id, replica.failure, ended_at), ready_for
     if changes.start_failure:
         yield ReplicaFailure(service.revision, None, changes.start_failure, now), 0
 
@@ -244,13 +289,18 @@ def _without_backoff(service: Service) -> Service:
 
 
 def _with_pipeline(service: Service, observed: Observed, now: float) -> Service:
-    if service.ended_at and observed.has_members:  # The pipeline is retried.
+    """Ends the service with its pipeline's last job, and revives it if the pipeline is retried."""
+    if service.ended_at and observed.has_members:
         service = replace(_without_backoff(service), ended_at=None, has_failed_job=False)
-    service = replace(service, has_failed_job=service.has_failed_job or observed.has_failed_member)
-    return service if observed.has_members else replace(_without_backoff(service), ended_at=service.ended_at or now)
+    if observed.has_failed_member:
+        service = replace(service, has_failed_job=True)
+    if not observed.has_members:
+        service = replace(_without_backoff(service), ended_at=service.ended_at or now)
+    return service
 
 
 def _abandoned_jobs(service: Service, observed: Observed) -> list[Fail]:
+    """Fails the jobs that wait for a pipeline's service, once its replicas have crashed too often."""
     is_hopeless = service.crashes >= _CRASHES_ALLOWED_IN_A_PIPELINE * max(service.size, 1)
     if not (service.pipeline_id and is_hopeless and service.last_failure) or service.is_serving:
         return []
@@ -276,20 +326,28 @@ def _sleep_or_wake(service: Service, observed: Observed, now: float) -> Service:
 
 def _with_displaced(service: Service, observed: Observed, now: float) -> Service:
     """Gives up one more old replica, if the next new one would otherwise not start."""
-    plan, job_id = _plan(service, observed), service.revision.job_id
+    plan = _plan(service, observed)
+    job_id = service.revision.job_id
     old = sum(replica.id.job_id != job_id for replica in plan.kept)
+    if not old and not service.fallback:
+        return replace(service, blocked_since=None, displaced=0)
     is_any_leaving = len(plan.kept) < len(observed.replicas)
-    if not old or is_any_leaving or len(plan.kept) - old >= plan.wanted[job_id]:
-        return replace(service, blocked_since=None, displaced=service.displaced if old or service.fallback else 0)
-    since = (service.blocked_since or now) if observed.lacks_capacity_now and not observed.in_use else None
-    if observed.lacks_capacity or (since and since + _WAIT_FOR_CAPACITY <= now):
+    has_enough_new = len(plan.kept) - old >= plan.wanted[job_id]
+    if not old or is_any_leaving or has_enough_new:
+        return replace(service, blocked_since=None)
+
+    blocked_since = None
+    if observed.lacks_capacity_now and not observed.in_use:
+        blocked_since = service.blocked_since or now
+    if observed.lacks_capacity or (blocked_since and blocked_since + _WAIT_FOR_CAPACITY <= now):
         return replace(service, blocked_since=None, displaced=service.size - old + 1)
-    return replace(service, blocked_since=since)
+    return replace(service, blocked_since=blocked_since)
 
 
 def _plan(service: Service, observed: Observed) -> _Plan:
     """Which replicas stay, and how many each revision should have. An update adds one new replica at a time."""
-    size, revision, fallback = service.size if service.is_up else 0, service.revision, service.fallback
+    size = service.size if service.is_up else 0
+    revision, fallback = service.revision, service.fallback
     usable = [
         replica
         for replica in observed.replicas
@@ -320,7 +378,7 @@ def _plan(service: Service, observed: Observed) -> _Plan:
 
 
 def _with_readiness(service: Service, kept: Sequence[Attempt], history: _History) -> Service:
-    """An update is over once every replica of the new revision has passed its probe."""
+    """Records that the service is ready, and ends an update once every new replica has passed its probe."""
     passed = [replica for replica in kept if replica.set_up_at is not None]
     if passed and not service.is_serving:
         history.add(service, ServiceEventType.READY, f"ready at {passed[0].address}")
@@ -334,7 +392,7 @@ def _with_readiness(service: Service, kept: Sequence[Attempt], history: _History
 
 
 def _unused_jobs(service: Service, observed: Observed) -> list[int]:
-    """A job's logs are deleted with it, so one stays for as long as a failure points to it."""
+    """The jobs of retired revisions that can go. One that a failure points to stays, as its logs would go with it."""
     used = {replica.id.job_id for replica in observed.replicas}
     used |= {failed.revision.job_id for failed in (service.last_failure, service.failed_update) if failed}
     return [revision.job_id for revision in service.retired if revision.job_id not in used]
@@ -343,10 +401,17 @@ def _unused_jobs(service: Service, observed: Observed) -> list[int]:
 def _carry_out(service: Service, plan: _Plan, observed: Observed) -> Iterator[Action]:
     kept_ids = {replica.id for replica in plan.kept}
     retiring = [replica for replica in observed.replicas if replica.id not in kept_ids]
-    ready = (one.address for one in plan.kept if one.is_ready and one.id not in observed.unconfirmed)
-    yield Route(service.name, sorted(filter(None, ready)), [replica.id for replica in retiring])
-    yield from (Retire(one) for one in retiring if one.stopped_at is None and one.address not in observed.in_use)
-    placed, kept = (Counter(replica.id.job_id for replica in some) for some in (observed.replicas, plan.kept))
+    ready = [replica for replica in plan.kept if replica.is_ready and replica.id not in observed.unconfirmed]
+    addresses = sorted(replica.address for replica in ready if replica.address)
+    yield Route(service.name, addresses, [replica.id for replica in retiring])
+
+    for replica in retiring:
+        if replica.stopped_at is None and replica.address not in observed.in_use:
+            yield Retire(replica)
+
+    placed = Counter(replica.id.job_id for replica in observed.replicas)
+    kept = Counter(replica.id.job_id for replica in plan.kept)
     for job_id, job in observed.jobs.items():
-        if (replicas := placed[job_id] + max(plan.wanted[job_id] - kept[job_id], 0)) != job.replicas:
-            yield Scale(job_id, replicas)
+        missing = max(plan.wanted[job_id] - kept[job_id], 0)
+        if placed[job_id] + missing != job.replicas:
+            yield Scale(job_id, placed[job_id] + missing)

@@ -9,7 +9,7 @@ from batchctl.errors import WrongState, quoted
 
 
 def on_exec(state: State, job: Job, index: int, command_line: str, by: Principal, now: float) -> AttemptId:
-    """Returns the attempt beside which the program may run."""
+    """Records that somebody runs a program beside a task, and returns the attempt in which it may run."""
     host = host_of(state, job, index, by)
     message = f"exec {quoted(command_line)}"
     if job.kind is not JobKind.SERVICE:
@@ -25,8 +25,9 @@ def on_exec(state: State, job: Job, index: int, command_line: str, by: Principal
 def host_of(state: State, job: Job, index: int, by: Principal) -> AttemptId:
     """The attempt whose processes do the task: its own, or that of a pool's worker, which may be another user's."""
     live = state.live.get(job.id)
-    if not (attempt := live and live.on_nodes.get(index)):
+    if live is None or index not in live.on_nodes:
         raise not_running(job, index)
+    attempt = live.on_nodes[index]
     host = AttemptId.parse(attempt.slot.worker) if attempt.slot and attempt.slot.worker else attempt.id
     if host.job_id not in state.live:
         raise not_running(job, index)
@@ -35,7 +36,10 @@ def host_of(state: State, job: Job, index: int, by: Principal) -> AttemptId:
 
 
 def find_replica(state: State, name: str, number: int | None, by: Principal) -> tuple[Job, int]:
-    """Its job and its task. Revisions share numbers, so a ready replica is preferred, and then the newest revision."""
+    """Returns a replica's job and task index.
+
+    Two revisions can have a replica of the same number. Then a ready one is preferred, and next the newer revision's.
+    """
     service = state.services.named(name)
     by.check_may_change(service.record, service.record.title)
     replicas = [
@@ -60,7 +64,7 @@ def check_may_attach(job: Job, by: Principal) -> None:
 
 
 def on_disconnect(state: State, job_id: int, has_terminal: bool, now: float) -> None:
-    """Fails a job whose caller has gone, before its task could take what it has read for the whole input."""
+    """Fails a job whose client has gone, before its task can mistake what it has read for the whole input."""
     if (live := state.live.get(job_id)) and not live.job.is_stopping:
         message = "its terminal has gone" if has_terminal else "its client went away before the end of its input"
         stop_job(state, live, Failure(FailureKind.DISCONNECTED, message), now)
@@ -77,7 +81,6 @@ def not_running(job: Job, index: int) -> WrongState:
     which = f"task {index} of job {job.id}" if job.total > 1 else f"job {job.id}"
     if job.state.is_final:
         return WrongState(f"{which} is not running, as it has ended.", field="job_id")
-    advice = (
-        f"`batchctl tasks {job.id}` shows which tasks are" if job.total > 1 else f"`batchctl why {job.id}` says why"
-    )
-    return WrongState(f"{which} is not running. {advice}.", field="job_id")
+    if job.total > 1:
+        return WrongState(f"{which} is not running. `batchctl tasks {job.id}` shows which tasks are.", field="job_id")
+    return WrongState(f"{which} is not running. `batchctl why {job.id}` says why.", field="job_id")

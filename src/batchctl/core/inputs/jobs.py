@@ -1,11 +1,11 @@
-"""What users do to jobs: submit, hold, update, cancel and delete them."""
+"""What users do to a job that exists: cancel, hold, release, update, signal, requeue and delete it."""
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from batchctl.core.inputs.job_end import cancel_attempt, end_job_if_done, stop_job
-from batchctl.core.model.decision import Recall, Signal, Stop
+from batchctl.core.model.decision import Recall, Signal
 from batchctl.core.model.events import JobEventType
 from batchctl.core.model.principal import Principal, Role
 from batchctl.core.model.records import Attempt, AttemptId, Job, StopReason
@@ -19,50 +19,57 @@ from batchctl.spec.spec import Policy, SignalTarget
 
 def on_cancel(state: State, job_ids: Iterable[int], by: Principal, now: float) -> list[int]:
     """Returns the jobs that this cancels. One that has ended or is already stopping stays as it is."""
-    found = [live for live in map(state.live.get, dict.fromkeys(job_ids)) if live and not live.job.is_internal]
-    for live in found:
-        by.check_may_change(live.job)
-    found = [live for live in found if not live.job.is_stopping]
-    for live in found:
+    to_cancel = []
+    for job_id in dict.fromkeys(job_ids):
+        live = state.live.get(job_id)
+        if live and not live.job.is_internal:
+            by.check_may_change(live.job)
+            if not live.job.is_stopping:
+                to_cancel.append(live)
+    for live in to_cancel:
         stop_job(state, live, None, now)
-    return [live.job.id for live in found]
+    return [live.job.id for live in to_cancel]
 
 
 def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
+    """Lets running tasks go on, and takes back those that have been sent to a node and have not started."""
     by.check_may_change(job)
     live = _changeable(state, job, "held")
     held_by = job.policy.held_by if by.owns(job) else by.user
     change_policy(state, live, replace(job.policy, held=True, held_by=held_by), JobEventType.HELD, "held", now)
-    for slot in () if job.policy.is_gang else live.slots.values():  # Once a gang has its slots, all of its tasks start.
+    if job.policy.is_gang:
+        return  # Once a gang has its slots, all of its tasks start.
+    for slot in live.slots.values():
         slot.is_sealed = True
-        attempts = reversed(slot.attempts(live))
-        state.decision.orders += [Recall(attempt.id) for attempt in attempts if attempt.state is TaskState.ASSIGNED]
+        for attempt in reversed(slot.attempts(live)):
+            if attempt.state is TaskState.ASSIGNED:
+                state.decision.orders.append(Recall(attempt.id))
 
 
 def has_unanswered_recalls(state: State, job_id: int) -> bool:
-    """Whether a job that is held has a task of which its node has not said yet if it began in time."""
+    """Whether a held job has a recalled task that its node has neither returned nor reported as started."""
     live = state.live.get(job_id)
     if live is None or not live.job.policy.held or live.job.policy.is_gang:
         return False
-    return any(one.state is TaskState.ASSIGNED and not one.pull_started_at for one in live.on_nodes.values())
+    attempts = live.on_nodes.values()
+    return any(attempt.state is TaskState.ASSIGNED and not attempt.pull_started_at for attempt in attempts)
 
 
 def on_release(state: State, job: Job, by: Principal, now: float) -> None:
-    """Does nothing to a job that is not held. One that was released may have ended before a repeat of the call."""
+    """Does nothing to a job that is not held, so a repeated call succeeds even if the job has ended since."""
     by.check_may_change(job)
-    if job.policy.held:
-        live = _changeable(state, job, "released")
-        if job.policy.held_by and by.role is not Role.ADMIN:
-            raise Forbidden(
-                f"job {job.id} is held by {quoted(job.policy.held_by)}. Only an administrator may release it."
-            )
-        change_policy(state, live, replace(job.policy, held=False, held_by=""), JobEventType.RELEASED, "released", now)
+    if not job.policy.held:
+        return
+    live = _changeable(state, job, "released")
+    if job.policy.held_by and by.role is not Role.ADMIN:
+        raise Forbidden(f"job {job.id} is held by {quoted(job.policy.held_by)}. Only an administrator may release it.")
+    change_policy(state, live, replace(job.policy, held=False, held_by=""), JobEventType.RELEASED, "released", now)
 
 
 def on_update(
     state: State, job: Job, priority: int | None, max_parallel: int | None, by: Principal, now: float
 ) -> None:
-    """A `max_parallel` of 0 lifts the limit."""
+    """Changes the values that are not None. A `max_parallel` of 0 lifts the limit."""
     by.check_may_change(job)
     live = _changeable(state, job, "updated")
     if job.state is JobState.CREATED:
@@ -91,7 +98,7 @@ def on_signal(
 ) -> int:
     """Signals the job's running tasks, and returns how many there were."""
     by.check_may_change(job)
-    attempts = state.live[job.id].begun(task_index) if job.id in state.live else []
+    attempts = state.live[job.id].maybe_running(task_index) if job.id in state.live else []
     if not attempts:
         which = "" if task_index is None else f" with the index {task_index}"
         raise WrongState(f"job {job.id} has no running task{which}, so there is nothing to signal.", field="job_id")
@@ -109,7 +116,8 @@ def on_requeue(state: State, job: Job, index: int | None, by: Principal) -> int:
     live = _changeable(state, job, "requeued")
     if job.policy.is_interactive:
         raise WrongState(f"job {job.id} reads a client's stdin, which is not kept. Run it anew.", field="job_id")
-    attempts = [one for one in live.begun(None if job.policy.is_gang else index) if one.stopped_at is None]
+    running = live.maybe_running(None if job.policy.is_gang else index)
+    attempts = [attempt for attempt in running if attempt.stopped_at is None]
     for attempt in attempts:
         state.stop_attempt(replace(attempt, stop_reason=None), StopReason.REQUEUED, by.user)
     return len(attempts)
@@ -124,33 +132,36 @@ def on_cancel_task(state: State, job: Job, index: int, by: Principal, now: float
     if (job.total == 1 and not job.policy.is_open) or job.policy.is_gang:
         stop_job(state, live, None, now)
     elif attempt := live.on_nodes.get(index):
-        attempt = replace(attempt, stopped_at=attempt.stopped_at or now, stop_reason=StopReason.CANCELLED)
-        state.put_attempt(replace(attempt, stopped_by=by.user))
-        state.decision.orders.append(Stop(attempt.id))
-    elif index in live.pending or live.is_fresh(index):
+        attempt = replace(attempt, stopped_at=attempt.stopped_at or now, stop_reason=None)
+        state.stop_attempt(attempt, StopReason.CANCELLED, by.user)
+    elif index in live.pending or live.is_untried(index):
         cancel_attempt(state, live.pending.get(index) or Attempt(AttemptId(job.id, index, 0)), now)
         end_job_if_done(state, live, now, now)
 
 
 def on_delete(state: State, job: Job, by: Principal, now: float) -> None:
+    """Deletes a job that has ended, or cancels and deletes one that has not started."""
     by.check_may_change(job)
     if live := state.live.get(job.id):
-        if live.prefetched:  # Its node has not answered the recall.
-            raise WrongState(f"job {job.id} is about to start. Cancel it first, or wait for it.", field="job_id")
-        if live.on_nodes or job.started_at is not None:
-            raise WrongState(
-                f"job {job.id} has started and not ended. Cancel it first, or wait for it.", field="job_id"
-            )
-        # How this job ends decides whether its dependents run or fail.
-        others = filter(None, map(state.live.get, state.dependents.by_job.get(job.id, ())))
-        if waiting := next((one.job.id for one in others if job.id in one.awaited or job.id in one.counterparts), None):
-            raise WrongState(
-                f"job {waiting} waits for job {job.id}. Delete that first, or cancel job {job.id}.", field="job_id"
-            )
+        _check_may_be_deleted(state, live)
         stop_job(state, live, None, now)
         job = live.job
     state.decision.deleted.add(job.id)
     state.emit_job_event(JobEventType.DELETED, job, now, "deleted")
+
+
+def _check_may_be_deleted(state: State, live: LiveJob) -> None:
+    job_id = live.job.id
+    if live.prefetched:  # Its node has not answered the recall.
+        raise WrongState(f"job {job_id} is about to start. Cancel it first, or wait for it.", field="job_id")
+    if live.on_nodes or live.job.started_at is not None:
+        raise WrongState(f"job {job_id} has started and not ended. Cancel it first, or wait for it.", field="job_id")
+    # How this job ends decides whether its dependents run or fail.
+    for dependent_id in state.dependents.by_job.get(job_id, ()):
+        dependent = state.live.get(dependent_id)
+        if dependent and (job_id in dependent.awaited or job_id in dependent.same_index_jobs):
+            problem = f"job {dependent_id} waits for job {job_id}."
+            raise WrongState(f"{problem} Delete that first, or cancel job {job_id}.", field="job_id")
 
 
 def _changeable(state: State, job: Job, verb: str) -> LiveJob:
@@ -160,11 +171,13 @@ def _changeable(state: State, job: Job, verb: str) -> LiveJob:
 
 
 def too_late(job: Job, verb: str) -> WrongState:
+    """The refusal to change a job that has ended or is being stopped."""
     fate = f"has ended as {job.state.name}" if job.state.is_final else "is being stopped"
     return WrongState(f"job {job.id} {fate}, so it cannot be {verb}.", field="job_id")
 
 
 def change_policy(state: State, live: LiveJob, policy: Policy, event: JobEventType, message: str, now: float) -> None:
+    """Stores the job's new policy with an event, unless it is the same as the old one."""
     if policy != live.job.policy:
         if policy.preemptible and policy.priority < live.job.policy.priority:
             state.queue.wake_all()  # A parked job may now be able to evict it.

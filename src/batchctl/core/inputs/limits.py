@@ -1,6 +1,7 @@
-"""What administrators do to users' limits, and how much of each limit is in use. `scheduler.limits` enforces them."""
+"""Administrators' changes to users' limits and to the totals of named resources, and how much of a limit is in use.
 
-from functools import partial
+`state.limits` enforces the limits.
+"""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from batchctl.core.model.declared import Limit
 from batchctl.core.model.events import JobEventType
 from batchctl.core.state.capacity import CPUS, GPUS, MEMORY
 from batchctl.core.state.limits import DEFAULT, overridden
+from batchctl.core.state.queue import WakeCause
 from batchctl.core.state.state import State
 from batchctl.errors import NotFound, WrongState, quoted
 from batchctl.spec.spec import Shape
@@ -17,23 +19,25 @@ from batchctl.spec.spec import Shape
 
 class LimitView(Struct, frozen=True):
     user: str
-    limit: Limit  # with what it takes over from the default
-    is_declared: bool  # Otherwise the user is shown only for having work.
+    limit: Limit  # with the default's value in each field that the user's own limit leaves out
+    is_declared: bool  # False for a user who is listed only because they have jobs
     held: Shape
     queued: int
 
 
 def view_of(state: State, user: str) -> LimitView:
-    held_by, limits = partial(state.ledger.held_by, user), state.limits
-    held = Shape(held_by(CPUS), held_by(MEMORY), held_by(GPUS))
-    return LimitView(user, limits.of(user), user in limits.declared, held, state.index.queued[user])
+    ledger, limits = state.ledger, state.limits
+    held = Shape(ledger.held_by(user, CPUS), ledger.held_by(user, MEMORY), ledger.held_by(user, GPUS))
+    return LimitView(user, limits.for_user(user), user in limits.declared, held, state.index.queued[user])
 
 
 def views(state: State) -> list[LimitView]:
-    """The declared limits, and the users with work to whom the default applies."""
-    declared = state.limits.declared
-    with_work = {*state.ledger.users, *+state.index.queued} if DEFAULT in declared else ()
-    return [view_of(state, user) for user in sorted({*declared, *with_work})]
+    """The declared limits, and the users with jobs to whom the default applies."""
+    users = set(state.limits.declared)
+    if DEFAULT in users:
+        users.update(state.ledger.users)
+        users.update(user for user, queued in state.index.queued.items() if queued)
+    return [view_of(state, user) for user in sorted(users)]
 
 
 def on_set(state: State, user: str, changes: Limit, now: float) -> None:
@@ -50,16 +54,21 @@ def on_remove(state: State, user: str, now: float) -> None:
 
 def _put(state: State, user: str, limit: Limit | None, now: float) -> None:
     limits = state.limits
-    old = {name: limits.of(name).priority for name in {live.job.user for live in state.live.values()}}
+    users_with_jobs = {live.job.user for live in state.live.values()}
+    old_priorities = {name: limits.for_user(name).priority for name in users_with_jobs}
     limits.put(user, limit)
     state.decision.limits[user] = limit
     state.queue.rerank_users()
-    changed = {name: most for name in old if (most := limits.of(name).priority) not in (None, old[name])}
-    for live in state.live.values() if changed else ():
-        policy, most = live.job.policy, changed.get(live.job.user)
-        if most is not None and policy.priority > most and not live.job.is_stopping:
-            message = f"priority is now {most}, which is the limit of {live.job.user}"
-            change_policy(state, live, replace(policy, priority=most), JobEventType.UPDATED, message, now)
+
+    new_priorities = {name: limits.for_user(name).priority for name in users_with_jobs}
+    for live in state.live.values():
+        job = live.job
+        most = new_priorities[job.user]
+        if most is None or most == old_priorities[job.user]:
+            continue
+        if job.policy.priority > most and not job.is_stopping:
+            message = f"priority is now {most}, which is the limit of {job.user}"
+            change_policy(state, live, replace(job.policy, priority=most), JobEventType.UPDATED, message, now)
 
 
 def on_set_total(state: State, name: str, total: int | None) -> None:
@@ -72,4 +81,5 @@ def on_set_total(state: State, name: str, total: int | None) -> None:
                 raise WrongState(f"{live.job.title} needs {name}. Cancel it first, or wait for it.", field="name")
     state.ledger.set_total(name, total)
     state.queue.rerank_users()
+    state.queue.wake((WakeCause.NAMED_RESOURCE, name))
     state.decision.totals[name] = total

@@ -34,11 +34,17 @@ def view_of(state: State, name: str) -> NodeView:
     if node.is_dead:
         return NodeView(name, node, NodeState.DEAD, NOTHING, None)
     used = state.ledger.used_on(name)
-    node_state = NodeState.DRAINING if drain else NodeState.IDLE if used == NOTHING else NodeState.RUNNING
+    if drain:
+        node_state = NodeState.DRAINING
+    elif used == NOTHING:
+        node_state = NodeState.IDLE
+    else:
+        node_state = NodeState.RUNNING
     return NodeView(name, node, node_state, used, drain)
 
 
 def on_cluster(state: State, cluster: Cluster) -> None:
+    """Takes the engine's new list of nodes, and forgets the drains of nodes that are gone."""
     state.cluster = cluster
     seal_slots_on_busy_gpus(state)
     if cluster.nodes:
@@ -63,9 +69,14 @@ def on_undrain(state: State, name: str) -> None:
 
 
 def enforce_drains(state: State, now: float) -> None:
+    """Recalls the attempts that have not started on draining nodes, and stops the others at the drain's deadline."""
     for name in state.drains.keys() & state.slots.by_node.keys():
         for slot in state.slots.by_node[name]:
-            _evict(state, slot, state.drains[name].is_due(now))
+            slot.is_sealed = True
+            if state.drains[name].is_due(now):
+                _stop_attempts(state, slot)
+            elif not slot.live.job.policy.is_gang:  # Recalling one task of a gang would make all of them start over.
+                _recall_attempts(state, slot)
 
 
 def next_deadline(state: State, now: float) -> float | None:
@@ -73,17 +84,17 @@ def next_deadline(state: State, now: float) -> float | None:
     return min((deadline for deadline in deadlines if deadline is not None and deadline > now), default=None)
 
 
-def _evict(state: State, slot: LiveSlot, is_due: bool) -> None:
-    # Once a gang has its slots, all of its tasks start. Otherwise the whole gang would have to start over.
-    order = Stop if is_due else None if slot.live.job.policy.is_gang else Recall
-    slot.is_sealed = True
-    if order and order is not slot.drain_order:
-        slot.drain_order = order
+def _stop_attempts(state: State, slot: LiveSlot) -> None:
+    if slot.drain_order is not Stop:
+        slot.drain_order = Stop
         for attempt in reversed(slot.attempts()):
-            if is_due:
-                state.stop_attempt(attempt, StopReason.DRAINED)
-            else:
-                state.decision.orders.append(Recall(attempt.id))
+            state.stop_attempt(attempt, StopReason.DRAINED)
+
+
+def _recall_attempts(state: State, slot: LiveSlot) -> None:
+    if slot.drain_order is not Recall:
+        slot.drain_order = Recall
+        state.decision.orders += [Recall(attempt.id) for attempt in reversed(slot.attempts())]
 
 
 def _named(state: State, name: str) -> Node:

@@ -1,6 +1,7 @@
-"""Work that has no OS user, on a server that runs jobs as their submitters. It waits until an administrator names one.
+"""Jobs that have no OS user, on a server that runs jobs as their submitters. They wait until an administrator names
+one.
 
-Such work was submitted while the server ran everything as its own user. That user is now root.
+Such jobs were submitted while the server ran everything as its own user, and that user is now root.
 """
 
 from typing import NamedTuple
@@ -15,8 +16,8 @@ from batchctl.core.state.state import State
 
 
 class Assigned(NamedTuple):
-    jobs: int  # with pools and other declared objects
-    running: list[str]  # the titles of those that stay as they are, since their tasks run as root
+    jobs: int  # how many were given the OS user, counting pools, services and schedules
+    running: list[str]  # the titles of those that were left out, because their tasks already run as root
     has_token: bool = False
 
 
@@ -29,7 +30,10 @@ def on_require_os_users(state: State, now: float) -> None:
 
 
 def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
-    """A job with tasks on nodes is left out: root would go on writing logs in a directory that the user can change."""
+    """Gives the user's jobs, pools, services and schedules their OS user.
+
+    A job with tasks on nodes is left out, or root would go on writing logs in a directory that the user can change.
+    """
     found = [live for live in state.live.values() if live.job.user == user and live.job.os_user is None]
     # By title, since a service has a job for each revision.
     running = {live.job.title for live in found if live.on_nodes or live.prefetched}
@@ -39,7 +43,7 @@ def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
         state.put_job(replace(live.job, os_user=os_user))
         state.emit_job_event(JobEventType.UPDATED, live.job, now, f"now runs as the OS user {os_user}")
     assigned = {live.job.title for live in idle}
-    records: list[Schedule | Service] = [*state.schedules.by_name.values(), *(one.record for one in state.services)]
+    records: list[Schedule | Service] = [*state.declared(Schedule).values(), *state.declared(Service).values()]
     for record in records:
         if record.user == user and record.os_user is None and record.title not in running:
             state.put_declared(replace(record, os_user=os_user))
@@ -49,7 +53,7 @@ def on_assign(state: State, user: str, os_user: str, now: float) -> Assigned:
 
 
 def _fail_jobs_in_pools_of_others(state: State, now: float) -> None:
-    """Users could share a pool while all ran as one OS user. Now its workers would get another's inputs and secrets."""
+    """Users could share a pool while all ran as one OS user. Now its workers would see another user's secrets."""
     for live in [live for live in state.live.values() if live.job.policy.pool and not live.job.is_stopping]:
         workers = state.live[state.pools[live.job.policy.pool].job_id].job
         if live.job.os_user and workers.os_user not in (None, live.job.os_user):

@@ -29,6 +29,12 @@ class Drain(Struct, frozen=True):
     def is_due(self, now: float) -> bool:
         return self.deadline is not None and self.deadline <= now
 
+    def or_earlier(self, other: "Drain | None") -> "Drain":
+        """Of the two drains, the one whose deadline comes first."""
+        if other is None or other.deadline is None:
+            return self
+        return self if self.deadline is not None and self.deadline <= other.deadline else other
+
 
 class GpuProcess(Struct, frozen=True):
     pid: int
@@ -45,24 +51,24 @@ class Gpu(Struct, frozen=True):
     memory: int = 0  # 0 if that is not known
     free_memory: int = 0
     task_memory: int = 0  # what our own tasks hold
-    outside: tuple[GpuProcess, ...] = ()  # They compute on it, and are of no task that was granted it.
-    is_stale: bool = False  # Nothing is sampled while no job needs a GPU. It is granted only after the next sample.
+    outside: tuple[GpuProcess, ...] = ()  # processes that use the GPU, and belong to no task that was granted it
+    is_stale: bool = False  # These figures are old, so the GPU is granted only after the next sample.
 
 
 class Node(Struct, frozen=True):
     capacity: Capacity
     labels: dict[str, str] = {}
     taken: Shape = NOTHING  # by other users of the cluster, not by batchctl
-    drain: Drain | None = None  # one that the engine has begun, as before a preemption
+    drain: Drain | None = None  # one that the engine has begun, as before a cloud takes the node back
     is_dead: bool = False
-    gpus: dict[str, Gpu] = {}  # by id, for those of `capacity` of which more is known
+    gpus: dict[str, Gpu] = {}  # by id, for the GPUs that the driver has described
 
 
 class Scaling(Struct, frozen=True):
     """How an autoscaler has answered the demand."""
 
     starting: int = 0  # nodes
-    # The autoscaler cannot add capacity for so many of these slots at once.
+    # Each is a shape and a number of slots, for which the autoscaler cannot add capacity at once.
     infeasible: frozenset[tuple[Shape, int]] = frozenset()
 
 
@@ -74,7 +80,7 @@ class Cluster(Struct, frozen=True):
     silent: frozenset[str] = frozenset()  # the nodes that do not answer, and have not been declared dead
 
     def why_unreachable(self, nodes: Iterable[str]) -> str | None:
-        """If orders do not reach one of these nodes just now."""
+        """Says why orders do not reach one of these nodes just now. None if they reach all."""
         if self.trouble or not self.silent:
             return self.trouble
         return next((f"the node {node} does not answer" for node in nodes if node in self.silent), None)

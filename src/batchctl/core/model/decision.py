@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from batchctl.core.model.cluster import Drain
-from batchctl.core.model.declared import Fire, Limit, Pool, Schedule, Service
+from batchctl.core.model.declared import Declared, Fire, Limit
 from batchctl.core.model.events import Event
 from batchctl.core.model.records import Attempt, AttemptId, Job, RecentUse, Slot
 from batchctl.spec.spec import JobSpec, SignalTarget, Submission
@@ -48,6 +48,8 @@ class Alert(Struct, frozen=True):
 
 
 class Decision(Struct):
+    """Everything that one commit stores, and what the engine is told afterwards."""
+
     # To commit.
     jobs: dict[int, Job] = {}
     submissions: dict[int, Submission] = {}  # of new jobs
@@ -55,17 +57,15 @@ class Decision(Struct):
     lists: dict[str, list[bytes]] = {}  # the lists that those submissions and specs name, in chunks
     attempts: dict[AttemptId, Attempt] = {}
     prefetched_jobs: dict[int, Slot | None] = {}  # the slot in which each now waits; None if it no longer does
-    pools: dict[int, Pool | None] = {}  # by `job_id`; None removes one
-    services: dict[str, Service | None] = {}  # by name; None removes one
-    schedules: dict[int, Schedule | None] = {}  # by id; None removes one, with its fires
-    fires: list[tuple[int, Fire]] = []  # each after its schedule's id
-    deleted: set[int] = set()
+    declared: dict[tuple[type[Declared], int | str], Declared | None] = {}  # by class and key; None removes one
+    fires: list[tuple[int, Fire]] = []  # each with its schedule's id
+    deleted: set[int] = set()  # the ids of jobs
     totals: dict[str, int | None] = {}  # of named resources; None deletes one
     drains: dict[str, Drain | None] = {}  # by node; None ends one
     limits: dict[str, Limit | None] = {}  # by user; None removes one
-    recent_use: dict[str, RecentUse] = {}  # by user; it goes with the end of an attempt
+    recent_use: dict[str, RecentUse] = {}  # by user; it changes only when an attempt ends
     events: list[Event] = []
-    alerts: list[Alert] = []  # Each goes with a change of its object's record.
+    alerts: list[Alert] = []  # Each comes with a change to `declared`.
     extra_rows: list[tuple[str, dict[str, object]]] = []  # by table name, for tables that `core` does not know
     # To send to the engine afterwards, in this order.
     acknowledged: list[AttemptId] = []  # The results of these are stored, so the engine may forget them.
@@ -73,22 +73,22 @@ class Decision(Struct):
     starts: dict[int, list[Attempt]] = {}  # by job, which is in `jobs` or else in `prefetched_jobs`
     pinned: set[int] = set()  # the jobs whose new slots must be on the nodes that the scheduler chose
 
-    def attempts_of(self, job_id: int, only: int | None) -> list[Attempt]:
-        return [one for one in self.attempts.values() if one.id.job_id == job_id and only in (None, one.id.task_index)]
+    def attempts_of(self, job_id: int, index: int | None) -> list[Attempt]:
+        """The attempts of one task, or with None those of the whole job."""
+        of_job = (attempt for attempt in self.attempts.values() if attempt.id.job_id == job_id)
+        return [attempt for attempt in of_job if index in (None, attempt.id.task_index)]
 
     @property
     def retried(self) -> dict[int, int]:
-        """The jobs that the new ones retry, each with the new one's id."""
-        return {one.retry_of: job_id for job_id, one in self.submissions.items() if one.retry_of}
+        """Maps each job that a new job retries to the new job's id."""
+        return {new.retry_of: job_id for job_id, new in self.submissions.items() if new.retry_of}
 
     @property
     def has_writes(self) -> bool:
         return bool(
             self.jobs
             or self.prefetched_jobs
-            or self.services
-            or self.pools
-            or self.schedules
+            or self.declared
             or self.deleted
             or self.totals
             or self.drains

@@ -1,7 +1,7 @@
 """The objects that users declare, as they are stored: pools, services, schedules and limits."""
 
 from enum import StrEnum, auto
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -10,8 +10,19 @@ from batchctl.spec.schedules import ScheduleRules
 from batchctl.spec.spec import Policy, PoolRules, ServiceRules, Submission
 
 
+class Declared(Protocol):
+    """A frozen record that a user declares and a controller looks after. Each such class has one table."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def key(self) -> int | str:
+        """The primary key of its row."""
+
+
 class Pool(Struct, frozen=True):
-    """What a user declared, and what `controllers.pools` has observed since."""
+    """A pool as its user declared it, with what `controllers.pools` has observed since."""
 
     rules: PoolRules
     size: int
@@ -21,13 +32,17 @@ class Pool(Struct, frozen=True):
     idle_since: float | None = None  # only with an idle timeout
     backoff_until: float | None = None  # No worker starts before then.
     last_crash: Failure | None = None
-    crashes: int = 0  # since a worker last took a task
-    losses: int = 0  # workers that were lost soon after their start, since one last answered a task
-    failed_starts: int = 0  # workers that crashed before they were ready, since all were ready
+    crashes: int = 0  # how many workers have crashed since a worker last took a task
+    losses: int = 0  # how many were lost soon after their start, since a worker last answered a task
+    failed_starts: int = 0  # how many crashed before they were ready, since all workers were last ready
 
     @property
     def name(self) -> str:
         return self.rules.name
+
+    @property
+    def key(self) -> int:
+        return self.job_id
 
     @property
     def is_up(self) -> bool:
@@ -54,30 +69,30 @@ class ReplicaFailure(Struct, frozen=True):
 
 
 class Service(Struct, frozen=True):
-    """What a user declared, and what `controllers.services` has observed since."""
+    """A service as its user declared it, with what `controllers.services` has observed since."""
 
-    name: str  # See `services.qualified`.
+    name: str  # NAME, or NAME@ID for a service of the pipeline ID
     user: str
     os_user: str | None
     created_at: float
     size: int
     idle_timeout: float | None
     revision: Revision  # the one that the replicas are to have
-    last_revision: int = 1  # the highest number so far
-    fallback: Revision | None = None  # during an update: the one to go back to
-    retired: tuple[Revision, ...] = ()  # others that still have replicas, or the log of a failure
+    last_revision: int = 1  # the highest number that a revision has had
+    fallback: Revision | None = None  # during an update, the revision to go back to if it fails
+    retired: tuple[Revision, ...] = ()  # old revisions that still have replicas, or the log of a failure
     displaced: int = 0  # how many old replicas must go before their successors are ready, for lack of capacity
     blocked_since: float | None = None  # Its next new replica has waited for other jobs' tasks since then.
     is_asleep: bool = False
     idle_since: float | None = None  # only with an idle timeout
     is_serving: bool = False  # It has a replica that has been ready.
-    crashes: int = 0  # replicas that failed, since one last ran for long
+    crashes: int = 0  # how many replicas have failed since one last stayed ready for a minute
     restarts: int = 0
     backoff_until: float | None = None
     last_failure: ReplicaFailure | None = None
     failed_update: ReplicaFailure | None = None
     pipeline_id: int | None = None
-    has_failed_job: bool = False  # in its pipeline, which may therefore be retried
+    has_failed_job: bool = False  # A job of its pipeline has failed, so the pipeline may be retried.
     ended_at: float | None = None  # when its pipeline ended
 
     @property
@@ -85,12 +100,19 @@ class Service(Struct, frozen=True):
         return f"service {self.name}"
 
     @property
+    def key(self) -> str:
+        return self.name
+
+    @property
     def is_up(self) -> bool:
         return not self.is_asleep and self.ended_at is None
 
     @property
     def revisions(self) -> list[Revision]:
-        return [self.revision, *filter(None, [self.fallback]), *self.retired]
+        """The wanted revision, and then the older ones."""
+        if self.fallback:
+            return [self.revision, self.fallback, *self.retired]
+        return [self.revision, *self.retired]
 
 
 class FireOutcome(StrEnum):
@@ -119,7 +141,7 @@ class Fire(Struct, frozen=True, omit_defaults=True):
 
 
 class Schedule(Struct, frozen=True, omit_defaults=True):
-    """What a user declared, and how far `controllers.schedules` has fired it."""
+    """A schedule as its user declared it, with how far `controllers.schedules` has fired it."""
 
     id: int  # Unlike its name, it is never used again.
     rules: ScheduleRules
@@ -141,11 +163,12 @@ class Schedule(Struct, frozen=True, omit_defaults=True):
         return self.rules.name
 
     @property
+    def key(self) -> int:
+        return self.id
+
+    @property
     def title(self) -> str:
         return f"schedule {self.name}"
-
-
-Declared = Schedule | Service | Pool  # an object that a user declares, and a controller looks after
 
 
 class Limit(Struct, frozen=True, omit_defaults=True):
@@ -169,6 +192,8 @@ class Footprint(NamedTuple):
 
 
 class NewService(NamedTuple):
+    """A service that is about to be created or updated."""
+
     rules: ServiceRules
     submission: Submission  # of its replicas
 

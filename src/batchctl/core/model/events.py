@@ -1,6 +1,6 @@
-"""The facts in the history of a job or a pool. `compat.qwak` translates them for the wire.
+"""The facts in the history of a job, a pool or a service. `compat.qwak` translates them for the wire.
 
-They are stored by position: a new field comes last, and needs a default.
+Their fields are stored by position, so a new field comes last and needs a default.
 
 `by` says who caused an event: a user, a job that preempted another, or with an empty string the server itself. It is
 None in the events of format 1.
@@ -81,7 +81,7 @@ class JobEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="job"):
     owner: Owner | None = None  # Only in DELETED. From then on, it says who may see the job's events.
 
     @classmethod
-    def of(cls, kind: JobEventType, job: Job, now: float, message: str, by: str) -> "JobEvent":
+    def about(cls, job: Job, kind: JobEventType, now: float, message: str, by: str) -> "JobEvent":
         owner = Owner(job.user, job.os_user) if kind is JobEventType.DELETED else None
         by = by or job.stopped_by or ""
         return cls(kind, now, job.id, job.state, message, job.failed + job.retried, job.failure, by, owner)
@@ -99,13 +99,14 @@ class TaskEvent(Struct, frozen=True, array_like=True, tag_field="of", tag="task"
     by: str | None = None
 
     @classmethod
-    def of(
-        cls, kind: TaskEventType, job: Job, attempt: Attempt, now: float, message: str, delay: int, by: str
+    def about(
+        cls, attempt: Attempt, job: Job, kind: TaskEventType, now: float, message: str, delay: int, by: str
     ) -> "TaskEvent":
         state = TaskState.PENDING if attempt.is_retried else attempt.state
         failures = attempt.id.number - attempt.requeues + (attempt.state is _FAILED)
         if not by and (attempt.stop_reason or job.stopped_by) and attempt.was_stopped:
-            by = (attempt.stop_reason and attempt.stopped_by) or job.stopped_by or ""
+            stopped_by = attempt.stopped_by if attempt.stop_reason else None
+            by = stopped_by or job.stopped_by or ""
         return cls(kind, now, attempt.id, state, message, failures, attempt.failure, delay, by)
 
     @property

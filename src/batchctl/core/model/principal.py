@@ -65,18 +65,18 @@ class Principal(NamedTuple):
 
     @property
     def confined_to(self) -> Owner | None:
-        """Whose jobs it may search by more than their public fields. None is everybody's."""
+        """The owner to whose jobs a search by private fields is restricted. None if it may search everybody's."""
         return None if self.may_read_all else Owner(self.user, self.os_user)
 
     def may_read(self, owned: Owned) -> bool:
-        """Whether it may see more than everybody does, which is the id, name, user, state and needs."""
+        """Whether it may see more than the public fields, which are the id, name, user, state and resources."""
         return self.may_read_all or self.owns(owned)
 
     def may_change(self, owned: Owned) -> bool:
         return self.role is Role.ADMIN or self.owns(owned)
 
     def check_may_read(self, owned: Owned, title: str = "") -> None:
-        """`title` is for what is no job, as in "schedule nightly"."""
+        """Raises Forbidden unless it may. `title` names an object other than a job, as in "schedule nightly"."""
         if not self.may_read(owned):
             raise self._refusal(owned, title, "read")
 

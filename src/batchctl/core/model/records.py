@@ -1,9 +1,10 @@
-"""Jobs, attempts and pools as they are stored. They are frozen, so a commit can read them on another thread."""
+"""Jobs and attempts as they are stored. They are frozen, so that a commit can read them on another thread."""
 
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.limits import RESERVED_CODES
@@ -54,15 +55,17 @@ class Failure(Struct, frozen=True):
 
 
 class JobKind(StrEnum):
-    """What a job is for. A controller makes and manages the jobs of every kind but BATCH."""
+    """What a job is for. Users submit BATCH jobs, and a controller owns each job of another kind."""
 
-    BATCH = auto()  # A user submitted it.
+    BATCH = auto()
     POOL = auto()  # Its tasks are the workers of a pool.
     SCHEDULE = auto()  # It is never live, and only holds what a schedule submits.
     SERVICE = auto()  # Its tasks are the replicas of one revision of a service.
 
 
-_BATCH = JobKind.BATCH  # Cached, because looking up an enum's member is slow.
+# Cached, because looking up an enum's member is slow.
+_BATCH = JobKind.BATCH
+_RUNNING, _SUCCEEDED, _FAILED = TaskState.RUNNING, TaskState.SUCCEEDED, TaskState.FAILED
 
 
 class Job(Struct, frozen=True):
@@ -71,28 +74,28 @@ class Job(Struct, frozen=True):
     state: JobState
     policy: Policy
     created_at: float
-    total: int
+    total: int  # of tasks
     # Tasks from this index on have never been assigned. They are a range, not objects or rows.
     next_task: int
     claimed_user: str | None = None  # the name that a caller with a token gave itself
     retry_of: int | None = None
-    queue_by: float | None = None  # set if the job was added first and queued later, or never
+    queue_by: float | None = None  # the deadline for QueueJob, if the job came in by AddJob
     started_at: float | None = None
     stopped_at: float | None = None  # when its stop was decided; its processes may go on for a while
     ended_at: float | None = None
     failure: Failure | None = None
     exit_code: int | None = None
     running: int = 0
-    setting_up: int = 0  # of those running
+    setting_up: int = 0  # how many of the running tasks are still in their setup
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
-    retried: int = 0  # attempts, not tasks
+    retried: int = 0  # how many attempts failed and were followed by another
     retried_by: int | None = None  # the newest job that retries it, which may have been deleted since
     is_unneeded: bool = False  # The job failed without running, because it depended on a failure that did not happen.
-    warning: str | None = None  # the first that one of its attempts had
+    warning: str | None = None  # the first warning that any of its attempts reported
     stopped_by: str | None = None  # the user who asked for its stop
-    os_user: str | None = None  # that its tasks run as; None is the server's own
+    os_user: str | None = None  # the OS user that its tasks run as; None is the server's own
     kind: JobKind = JobKind.BATCH
     owner: str = ""  # the name of the object, such as a pool, whose controller made the job
     # If set, this many tasks are kept running. They are not expected to end, and the next index replaces one that does.
@@ -100,10 +103,7 @@ class Job(Struct, frozen=True):
 
     @property
     def is_internal(self) -> bool:
-        """Whether a controller owns the job.
-
-        Such a job has no events, is in no listing, and is deleted when it ends.
-        """
+        """Whether a controller owns the job. Then it has no events, is in no listing, and is deleted when it ends."""
         return self.kind is not _BATCH
 
     @property
@@ -126,6 +126,22 @@ class Job(Struct, frozen=True):
     @property
     def unfinished(self) -> int:
         return self.total - self.succeeded - self.failed - self.cancelled
+
+    def counting(self, old: "Attempt | None", new: "Attempt") -> "Job":
+        """Returns the job with its counts of tasks updated, for an attempt that now runs or has ended."""
+        running, setting_up = self.running, self.setting_up
+        if old and old.state is _RUNNING:
+            running -= 1
+            setting_up -= old.set_up_at is None
+        if new.state is _RUNNING:
+            return replace(self, running=running + 1, setting_up=setting_up + (new.set_up_at is None))
+        if new.is_retried:
+            return replace(self, running=running, setting_up=setting_up, retried=self.retried + 1)
+        if new.state is _SUCCEEDED:
+            return replace(self, running=running, setting_up=setting_up, succeeded=self.succeeded + 1)
+        if new.state is _FAILED:
+            return replace(self, running=running, setting_up=setting_up, failed=self.failed + 1)
+        return replace(self, running=running, setting_up=setting_up, cancelled=self.cancelled + 1)
 
 
 class AttemptId(NamedTuple):
@@ -160,14 +176,16 @@ class StopReason(StrEnum):
     PREEMPTED = auto()
     REQUEUED = auto()
     RETIRED = auto()  # It is a replica that its job's controller no longer needs.
-    WITHDRAWN = auto()  # It is cancelled only if it has not begun.
+    WITHDRAWN = auto()  # It was recalled, and runs on if it has begun before the recall arrives.
 
 
 class Attempt(Struct, frozen=True):
+    """One try of one task."""
+
     id: AttemptId
     state: TaskState = TaskState.PENDING
     losses: int = 0  # how many of the task's earlier attempts were lost
-    requeues: int = 0  # and how many were stopped through no fault of theirs
+    requeues: int = 0  # how many of them were stopped through no fault of their own
     not_before: float | None = None
     slot: Slot | None = None
     pid: int | None = None
@@ -175,8 +193,8 @@ class Attempt(Struct, frozen=True):
     started_at: float | None = None
     pull_started_at: float | None = None
     pulled_at: float | None = None
-    set_up_at: float | None = None  # when its setup was over, which without one is when it started
-    stopped_at: float | None = None  # when it was cancelled by itself, or its processes got SIGTERM
+    set_up_at: float | None = None  # when its setup ended; with no setup, when it started
+    stopped_at: float | None = None  # when this one task was cancelled, or its processes got SIGTERM
     collecting_at: float | None = None  # when its processes were gone, if it had artifacts to collect
     ended_at: float | None = None
     exit_code: int | None = None
@@ -188,7 +206,7 @@ class Attempt(Struct, frozen=True):
     log_size: int | None = None  # the bytes that it had printed when it ended; None if that is not known
     log_segment: int | None = None  # the segment that has its log, if that is small
     stop_reason: StopReason | None = None
-    endpoints: str | None = None  # for each service that its job needs, the HOST:PORT that it got; parted by spaces
+    endpoints: str | None = None  # one HOST:PORT for each service that its job needs, separated by spaces
     address: str | None = None  # HOST:PORT, if it is a service's replica and has been probed
     probe_error: str | None = None  # why its last probe did not pass
     # The user who cancelled it, or the title of the job that preempted it. The attempt that waits to follow a
@@ -206,14 +224,15 @@ class Attempt(Struct, frozen=True):
 
     @property
     def has_begun(self) -> bool:
-        """Whether its task has started or has had an attempt end, now or before."""
+        """Whether the task has ever started or ended, in this attempt or an earlier one."""
         return self.started_at is not None or self.state.is_final or self.id.number > 0
 
     @property
     def was_stopped(self) -> bool:
         """Whether it ended because of its stop, and not by itself in the meantime."""
-        kind = self.failure and self.failure.kind
-        return self.state is TaskState.CANCELLED or kind in (FailureKind.PREEMPTED, FailureKind.REQUEUED)
+        if self.state is TaskState.CANCELLED:
+            return True
+        return self.failure is not None and self.failure.kind in (FailureKind.PREEMPTED, FailureKind.REQUEUED)
 
     @property
     def restarts(self) -> int:
@@ -254,7 +273,7 @@ class Phase(NamedTuple):
 
 
 def phases_of(attempt: Attempt) -> list[Phase]:
-    """Those that have begun, in order. Each ends where the next starts."""
+    """The phases that the attempt has begun, in order. Each ends where the next starts."""
     ready_at = attempt.started_at if attempt.pull_started_at is None else attempt.pulled_at
     starts = {
         PhaseKind.ASSIGNED: attempt.assigned_at,

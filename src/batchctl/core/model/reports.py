@@ -27,7 +27,7 @@ class SetUp(Struct, frozen=True):
 
 
 class Probed(Struct, frozen=True):
-    """The probe of a service's replica has another result than before."""
+    """The result of the probe of a service's replica has changed."""
 
     attempt_id: AttemptId
     time: float

@@ -1,5 +1,4 @@
-"""The scheduler's data: the `queue` of waiting jobs, the `ledger` of free `capacity`, `reservations`, and each user's
-`fair_share` and `limits`.
+"""Decides which waiting task runs next, and where. Start with `dispatch`.
 
-It knows shapes and slots, and nothing of what a job is for. `core.dispatch` uses it to start tasks.
+The queue, and the ledger of free capacity, are in `core.state`.
 """

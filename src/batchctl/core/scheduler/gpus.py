@@ -1,11 +1,11 @@
-"""GPUs in `core`: which model a job gets, what its attempts used, and why it waits for one."""
+"""Which model of GPU a job gets, what its attempts used of it, and why it waits for one."""
 
 from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.core.model.cluster import Cluster, Gpu
+from batchctl.core.model.cluster import Cluster
 from batchctl.core.model.records import AttemptId
 from batchctl.core.state.ledger import Ledger
 from batchctl.core.state.state import State
@@ -16,26 +16,27 @@ from batchctl.spec.spec import MILLI, Policy, Shape, interned
 _GPUS_NAMED = 3
 
 
-def with_shape_settled(ledger: Ledger, policy: Policy) -> Policy:
-    """As the job is admitted: with the model of its GPUs, and the size of a whole node."""
-    return _with_type_settled(ledger, ledger.sized(policy))
-
-
-def _with_type_settled(ledger: Ledger, policy: Policy) -> Policy:
-    """A job that would take any model is held to those that it names, if the nodes have enough of them."""
+def with_type_chosen(ledger: Ledger, policy: Policy) -> Policy:
+    """Decides the GPU type of a job that prefers some models and would take any: those, if the nodes have enough."""
     shape = policy.shape
-    if not shape.gpu_type or (named := gpu_types.named(shape.gpu_type)) == shape.gpu_type:
+    if not shape.gpu_type:
         return policy
-    strict = replace(policy, shape=replace(shape, gpu_type=named))
-    return interned(replace(policy, shape=replace(shape, gpu_type="")) if ledger.exceeds_nodes(strict) else strict)
+    preferred = gpu_types.named(shape.gpu_type)
+    if preferred == shape.gpu_type:
+        return policy
+    strict = replace(policy, shape=replace(shape, gpu_type=preferred))
+    if ledger.exceeds_nodes(strict):
+        return interned(replace(policy, shape=replace(shape, gpu_type="")))
+    return interned(strict)
 
 
 def warnings(cluster: Cluster, policy: Policy) -> list[Invalid]:
+    """Warns if a new job will not get the model of GPU that it prefers."""
     if (named := gpu_types.named(policy.shape.gpu_type)) == policy.shape.gpu_type:
         return []
     ledger = Ledger({})
     ledger.set_nodes(cluster.nodes, draining=())
-    if _with_type_settled(ledger, policy).shape.gpu_type:
+    if with_type_chosen(ledger, policy).shape.gpu_type:
         return []
     return [Invalid("resources.gpu_type", f"no node is known to have enough of {named}, so the job takes any model")]
 
@@ -49,7 +50,7 @@ def on_sampled(state: State, figures: Mapping[AttemptId, tuple[int | None, float
 
 
 def seal_slots_on_busy_gpus(state: State) -> None:
-    """A slot of short tasks is refilled without being granted again, so it must end when an outside process comes."""
+    """Stops refilling the slots whose GPUs an outside process has begun to use."""
     for name, slots in state.slots.by_node.items():
         node = state.cluster.nodes.get(name)
         if node and (busy := {gpu_id for gpu_id, gpu in node.gpus.items() if gpu.outside}):
@@ -58,22 +59,26 @@ def seal_slots_on_busy_gpus(state: State) -> None:
 
 
 def shortage(ledger: Ledger, node: str, shape: Shape) -> str | None:
-    """None if counting GPUs explains it all."""
+    """Says why the node's GPUs do not suit the shape. None if all that is wrong is that too few are free."""
     free = ledger.free.nodes[node]
+    need = f"needs {shape.gpus_in_words}"
     suitable = {gpu_id: gpu for gpu_id, gpu in free.gpus.items() if free.is_of_type(gpu_id, shape)}
     if any(gpu.is_stale for gpu in suitable.values()):
-        return f"needs {shape.gpus_in_words}; the driver is being asked which are free"
-    with_share_free = (gpu_id for gpu_id in suitable if free.gpu_milli[gpu_id] >= min(shape.gpu_milli, MILLI))
-    obstacles = [f"GPU {gpu_id} {why}" for gpu_id in with_share_free if (why := _obstacle(suitable[gpu_id], shape))]
+        return f"{need}; the driver is being asked which are free"
+
+    obstacles = []
+    for gpu_id, gpu in suitable.items():
+        if free.gpu_milli[gpu_id] < min(shape.gpu_milli, MILLI):
+            continue  # Our own tasks hold it.
+        if gpu.outside:
+            obstacles.append(f"GPU {gpu_id} is in use outside the queue, by {gpu.outside[0]}")
+        elif gpu.free_memory < shape.gpu_memory:
+            obstacles.append(f"GPU {gpu_id} has {units.size(max(gpu.free_memory, 0))} free")
     if not obstacles and not shape.gpu_type:
         return None
+
     usable = free.usable_gpu_milli(shape) // MILLI
-    counted = f"{usable} of {len(suitable)} {'is' if usable == 1 else 'are'} free"
-    more = [f"and {len(obstacles) - _GPUS_NAMED} more"] if obstacles[_GPUS_NAMED:] else []
-    return "; ".join([f"needs {shape.gpus_in_words}", counted, *obstacles[:_GPUS_NAMED], *more])
-
-
-def _obstacle(gpu: Gpu, shape: Shape) -> str:
-    if gpu.outside:
-        return f"is in use outside the queue, by {gpu.outside[0]}"
-    return f"has {units.size(max(gpu.free_memory, 0))} free" if gpu.free_memory < shape.gpu_memory else ""
+    parts = [need, f"{usable} of {len(suitable)} {'is' if usable == 1 else 'are'} free", *obstacles[:_GPUS_NAMED]]
+    if len(obstacles) > _GPUS_NAMED:
+        parts.append(f"and {len(obstacles) - _GPUS_NAMED} more")
+    return "; ".join(parts)

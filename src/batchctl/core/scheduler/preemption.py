@@ -6,6 +6,7 @@ restart evicts nothing twice.
 """
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -17,7 +18,7 @@ from batchctl.core.state.capacity import Amounts, FreeCapacity, Place, Resource,
 from batchctl.core.state.live import LiveJob, LiveSlot
 from batchctl.core.state.reservations import Reservation
 from batchctl.core.state.state import State
-from batchctl.core.state.subqueues import Need
+from batchctl.core.state.subqueues import SlotRequest
 from batchctl.spec.spec import MILLI, Shape
 
 # How many jobs of one dispatch may fail to find capacity. Too low overlooks a job behind them; too high slows commits.
@@ -47,28 +48,30 @@ class Preemption:
     def __init__(self, state: State, now: float) -> None:
         self._state = state
         self._now = now
-        self._lowest = first[0][0] if (first := state.index.preemptible.first()) else None
+        lowest_id = state.index.preemptible.first()
+        self._lowest_priority = math.inf if lowest_id is None else state.live[lowest_id].job.policy.priority
         self._failures = 0
-        self._promised: defaultdict[str, Counter[Resource]] = defaultdict(Counter)  # by user, to jobs that wait
+        # By user, what their jobs will get once the tasks that were evicted for them have gone.
+        self._promised: defaultdict[str, Counter[Resource]] = defaultdict(Counter)
         self._has_planned = False
-        self._with_evictions: tuple[int, FreeCapacity] | None = None  # those that a priority allows
+        self._with_evictions: tuple[int, FreeCapacity] | None = None  # a priority, and what evicting for it would free
 
     def is_open_to(self, priority: int) -> bool:
         """Whether a job of this priority is worth planning for."""
-        return self._lowest is not None and priority > self._lowest and self._failures < _MOST_FAILURES
+        return priority > self._lowest_priority and self._failures < _MOST_FAILURES
 
-    def could_help(self, need: Need, priority: int) -> bool:
-        """Whether the need is met once every task that this priority may evict has gone."""
+    def could_help(self, request: SlotRequest, priority: int) -> bool:
+        """Whether the request is met once every task that this priority may evict has gone."""
         if not self.is_open_to(priority):
             return False
         if self._with_evictions is None or self._with_evictions[0] != priority:
             capacity = self._future.copy()
-            _release(capacity, (slot for slot in self._slots() if _may_evict(slot, priority)))
+            _release(capacity, (slot for slot in self._preemptible_slots() if _may_evict(slot, priority)))
             self._with_evictions = priority, capacity
-        return self._with_evictions[1].holds(need.shape, need.slots)
+        return self._with_evictions[1].holds(request.shape, request.slots)
 
     def slots_left(self, live: LiveJob) -> int:
-        """What its user's limit leaves, beside their jobs for which tasks are being evicted."""
+        """How many slots the user's limit leaves the job, beside those promised to their jobs that have evicted."""
         job = live.job
         return self._state.limits.slots_left(job.user, job.policy.shape, self._promised.get(job.user))
 
@@ -79,10 +82,11 @@ class Preemption:
     def preempt_for(self, live: LiveJob) -> bool:
         """Evicts for as many of the job's slots as will then fit, and reserves them. Returns whether there are any."""
         job, policy = live.job, live.job.policy
-        if not self.could_help(Need.of(job), policy.priority):
+        if not self.could_help(SlotRequest.for_job(job), policy.priority):
             return False
         plan = _Plan(self._state, live, self._future.copy(), self._now)
-        plan.find_places((slot.record.node for slot in self._slots()), min(_slots_wanted(live), self.slots_left(live)))
+        count = min(_slots_wanted(live), self.slots_left(live))
+        plan.find_places({slot.record.node: None for slot in self._preemptible_slots()}, count)
         if len(plan.places) < policy.min_slots:
             self._failures += 1
             return False
@@ -101,13 +105,14 @@ class Preemption:
     @cached_property
     def _future(self) -> FreeCapacity:
         """What is free once the tasks that are being stopped have gone, less what has been promised."""
-        self._has_planned, capacity = True, self._state.ledger.free.copy()
-        nodes = {slot.record.node for slot in self._slots()}
+        self._has_planned = True
+        capacity = self._state.ledger.free.copy()
+        nodes = {slot.record.node for slot in self._preemptible_slots()}
         slots = chain.from_iterable(self._state.slots.by_node[node] for node in nodes)
-        _release(capacity, (slot for slot in slots if slot.is_leaving and not slot.record.worker))
+        _release(capacity, (slot for slot in slots if slot.is_being_stopped and not slot.record.worker))
         return capacity
 
-    def _slots(self) -> Iterator[LiveSlot]:
+    def _preemptible_slots(self) -> Iterator[LiveSlot]:
         state = self._state
         return chain.from_iterable(state.live[job_id].slots.values() for job_id in state.index.preemptible)
 
@@ -126,7 +131,7 @@ class _Plan:
         self._slots_on = Counter(live.slots_on)
         self._evicted: set[LiveSlot] = set()
         # What is freed goes to the blocked jobs ahead first. An eviction that only they gained from would be in vain.
-        self._ahead = [one for one in state.reservations.made if not one.is_promised]
+        self._ahead = [made for made in state.reservations.made if not made.is_promised]
         self._reserved_on: dict[str, list[tuple[Amounts, Shape]]] = {}
 
     def find_places(self, with_victims: Iterable[str], count: int) -> None:
@@ -145,18 +150,22 @@ class _Plan:
             heapq.heappush(costs, (_cost_of(victims), node))
 
     def spare_the_unneeded(self) -> None:
-        """A victim that was chosen for one place may be needless beside a larger one for the next."""
-        for victim in sorted(self.victims, key=_own_cost, reverse=True) if len(self.places) > 1 else ():
+        """Drops the victims that are not needed after all, because a larger one was chosen for a later place."""
+        if len(self.places) <= 1:
+            return
+        for victim in sorted(self.victims, key=_own_cost, reverse=True):
             capacity = self.future.copy({slot.record.node for slot in victim.slots} & self.future.nodes.keys())
-            _release(capacity, victim.slots, times=-1)
+            _occupy(capacity, victim.slots)
             if not any(self._is_overdrawn(capacity, node) for node in capacity.nodes):
-                _release(self.future, victim.slots, times=-1)
+                _occupy(self.future, victim.slots)
                 self.victims.remove(victim)
 
     def _is_usable(self, node: str) -> bool:
-        most, free = self._policy.max_per_node, self.future.nodes.get(node)
-        is_able = free is not None and not free.is_draining and self._ledger.idle.nodes[node].fits(self._shape)
-        return is_able and not (most and self._slots_on[node] >= most)
+        free = self.future.nodes.get(node)
+        if free is None or free.is_draining or not self._ledger.idle.nodes[node].fits(self._shape):
+            return False
+        max_per_node = self._policy.max_per_node
+        return not max_per_node or self._slots_on[node] < max_per_node
 
     def _is_overdrawn(self, capacity: FreeCapacity, node: str) -> bool:
         capacity = self._less_reserved(capacity.copy([node]), node)
@@ -165,18 +174,17 @@ class _Plan:
         return min(free.cpu_milli, free.memory, *free.gpu_milli.values(), *named) < 0
 
     def _take(self, node: str, victims: Sequence[_Victim]) -> set[str]:
-        """Returns the nodes on which the victims were."""
+        """Evicts the victims, in the plan, for one more place on the node. Returns the nodes on which they were."""
         slots = [slot for victim in victims for slot in victim.slots]
         _release(self.future, slots)
         self.victims += victims
         self._evicted.update(slots)
-        self.places.append(Place(node, self.future.nodes[node].gpus_for(self._shape)))
-        self.future.take(*self.places[-1], self._shape)
+        self.places.append(self.future.take_place(node, self._shape))
         self._slots_on[node] += 1
         return {slot.record.node for slot in slots}
 
     def _victims_on(self, node: str) -> list[_Victim] | None:
-        """The cheapest victims whose end lets one more slot start on the node. None if there are no such."""
+        """The cheapest victims whose end lets one more slot start on the node. None if no set of them does."""
 
         def after(victims: Iterable[_Victim]) -> FreeCapacity:
             capacity = self.future.copy([node])
@@ -187,6 +195,7 @@ class _Plan:
             return []
         holders = chain.from_iterable(self._ledger.slots_holding(node, resource) for resource in lacking)
         slots = (slot for slot in holders if slot not in self._evicted and _may_evict(slot, self._policy.priority))
+        # A gang is one victim, however many of its slots are here.
         candidates = {slot.live if slot.live.job.policy.is_gang else slot: slot for slot in slots}.values()
         victims = sorted(map(self._victim_with, candidates), key=_own_cost)
         return _cheapest(victims, lambda some: after(some).fits(node, self._shape))
@@ -199,33 +208,42 @@ class _Plan:
 
     def _less_reserved(self, capacity: FreeCapacity, node: str) -> FreeCapacity:
         if node not in self._reserved_on:
-            self._reserved_on[node] = [self._reserved_by(one, node) for one in self._ahead]
+            self._reserved_on[node] = [self._reserved_by(reservation, node) for reservation in self._ahead]
         for reserved, shape in self._reserved_on[node]:
             capacity.withhold(node, reserved, shape)
         return capacity
 
     def _reserved_by(self, reservation: Reservation, node: str) -> tuple[Amounts, Shape]:
-        own_node = node if node in reservation.slots_on else next(iter(reservation.slots_on))
-        wanted = reservation.not_sure_to_be_released(own_node, ignoring=amounts(self._shape))
+        """What a blocked job ahead would take of the capacity that an eviction frees on the node, and its shape."""
+        is_here = node in reservation.slots_on
+        its_node = node if is_here else next(iter(reservation.slots_on))
+        wanted = reservation.not_sure_to_be_released(its_node, ignoring=amounts(self._shape))
         reserved = {
-            one: amount for one, amount in wanted.items() if amount > 0 and (own_node == node or isinstance(one, str))
+            resource: amount
+            for resource, amount in wanted.items()
+            if amount > 0 and (is_here or isinstance(resource, str))
         }
         return reserved, reservation.live.job.policy.shape
 
 
 def _slots_wanted(live: LiveJob) -> int:
-    delayed = sum((attempt.not_before or 0) > live.clock for attempt in live.pending.values())
+    delayed = sum((attempt.not_before or 0) > live.timers_fired_to for attempt in live.pending.values())
     return min(live.job.unfinished - len(live.on_nodes) - delayed, live.job.max_slots - len(live.slots))
 
 
 def _may_evict(slot: LiveSlot, priority: int) -> bool:
     policy = slot.live.job.policy
-    return policy.preemptible and policy.priority < priority and not slot.is_leaving
+    return policy.preemptible and policy.priority < priority and not slot.is_being_stopped
 
 
-def _release(capacity: FreeCapacity, slots: Iterable[LiveSlot], times: int = 1) -> None:
+def _release(capacity: FreeCapacity, slots: Iterable[LiveSlot]) -> None:
     for slot in slots:
-        capacity.take(slot.record.node, slot.record.gpus, slot.shape, -times)
+        capacity.give_back(slot.record.node, slot.record.gpus, slot.shape)
+
+
+def _occupy(capacity: FreeCapacity, slots: Iterable[LiveSlot]) -> None:
+    for slot in slots:
+        capacity.take(slot.record.node, slot.record.gpus, slot.shape)
 
 
 def _own_cost(victim: _Victim) -> _Cost:
@@ -240,7 +258,10 @@ def _cost_of(victims: Sequence[_Victim]) -> _Cost:
 
 
 def _cheapest(candidates: Sequence[_Victim], frees_enough: Callable[[Sequence[_Victim]], bool]) -> list[_Victim] | None:
-    """Searches their subsets depth first. The candidates are sorted by cost, so the first path is the greedy one."""
+    """The cheapest subset of the candidates that frees enough.
+
+    The search is depth first. The candidates are sorted by cost, so the first subset that it finds is the greedy one.
+    """
     best: list[_Victim] | None = None
     path: list[int] = []
     position = 0
@@ -248,14 +269,15 @@ def _cheapest(candidates: Sequence[_Victim], frees_enough: Callable[[Sequence[_V
         if position < len(candidates):
             path.append(position)
             position += 1
-            chosen = [candidates[one] for one in path]
+            chosen = [candidates[step] for step in path]
             if best is None or _cost_of(chosen) < _cost_of(best):
                 if not frees_enough(chosen):
                     continue
                 best = _without_the_needless(chosen, frees_enough)
         if best is None or not path:
             break
-        dropped = candidates[position := path.pop()]
+        position = path.pop()
+        dropped = candidates[position]
         while position < len(candidates) and _is_alike(candidates[position], dropped):
             position += 1
     return best
@@ -268,12 +290,12 @@ def _without_the_needless(victims: list[_Victim], frees_enough: Callable[[Sequen
     return victims
 
 
-def _is_alike(one: _Victim, other: _Victim) -> bool:
-    """Whether the two free the same, so that a search need try only the cheaper in the other's place."""
+def _is_alike(first: _Victim, second: _Victim) -> bool:
+    """Whether the two free the same, so that a search need not try the dearer one in the place of the cheaper."""
+    return list(map(_freed_by, first.slots)) == list(map(_freed_by, second.slots))
 
-    def frees(victim: _Victim) -> list[object]:
-        return [
-            (slot.shape, slot.record.node, slot.shape.gpu_milli % MILLI and slot.record.gpus) for slot in victim.slots
-        ]
 
-    return frees(one) == frees(other)
+def _freed_by(slot: LiveSlot) -> tuple[Shape, str, tuple[str, ...]]:
+    """Whole GPUs are interchangeable, but it matters of which GPU a fraction is freed."""
+    has_fraction = slot.shape.gpu_milli % MILLI != 0
+    return slot.shape, slot.record.node, slot.record.gpus if has_fraction else ()

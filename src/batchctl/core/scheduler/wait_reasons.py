@@ -52,30 +52,35 @@ class WaitReason(Struct, frozen=True):
 
 
 def wait_reason(state: State, job_id: int, now: float) -> WaitReason | None:
+    """None if the job has no task that waits."""
     live = state.live.get(job_id)
-    if live and (state.cluster.trouble or state.cluster.silent) and (reason := _reason_in_stop(state, live)):
-        return reason
-    if live is None or live.job.is_stopping:
+    if live is None:
         return None
-    if live.job.policy.preemptible and (reason := _reason_in_eviction(live)):
+    policy = live.job.policy
+    if (state.cluster.trouble or state.cluster.silent) and (reason := _reason_in_stop(state, live)):
         return reason
-    if not (live.has_fresh_tasks or live.pending):
+    if live.job.is_stopping:
         return None
-    if live.is_behind and not live.job.policy.held:
+    if policy.preemptible and (reason := _reason_in_eviction(live)):
+        return reason
+    if not (live.has_untried_tasks or live.pending):
+        return None
+    if live.awaits_earlier_run and not policy.held:
         ahead = f"job {state.schedules.run_ahead_of(live.job)}, of an earlier fire"
-        return WaitReason(WaitKind.SCHEDULE, f"waits for {ahead} of the schedule {live.job.policy.schedule}")
+        return WaitReason(WaitKind.SCHEDULE, f"waits for {ahead} of the schedule {policy.schedule}")
     if job_id in state.index.expandable:
         return WaitReason(WaitKind.INPUTS, "waits while its inputs are listed")
-    reason = _own_reason(state, live, now) or (_reason_in_pool if live.job.policy.pool else _reason_in_queue)(
-        state, live, now
-    )
+
+    reason = _reason_in_hold(live) or _reason_in_dependencies(live) or _own_reason(state, live, now)
+    if reason is None:
+        reason = _reason_in_pool(state, live, now) if policy.pool else _reason_in_queue(state, live, now)
     if reason and live.pending and (attempt := live.next_attempt()) and attempt.stopped_by:
         return WaitReason(reason.kind, f"was preempted for {attempt.stopped_by}, and {reason.message}")
     return reason
 
 
 def warnings(cluster: Cluster, policy: Policy) -> list[str]:
-    """For a job that is accepted only because nodes may join. With an autoscaler, that is the usual thing."""
+    """Warns of a job that is accepted only because nodes may join, unless an autoscaler will add them."""
     if cluster.is_fixed or cluster.trouble or cluster.scaling or policy.pool:
         return []
     living = {name: node for name, node in cluster.nodes.items() if node.capacity.cpu_milli and not node.is_dead}
@@ -91,8 +96,7 @@ def _exceeds(nodes: Iterable[tuple[str, Node]], policy: Policy) -> Unsatisfiable
 
 
 def _reason_in_stop(state: State, live: LiveJob) -> WaitReason | None:
-    slots = (one.slot for one in live.on_nodes.values() if live.job.is_stopping or one.stopped_at)
-    nodes = [slot.node for slot in slots if slot]
+    nodes = [attempt.slot.node for attempt in live.on_nodes.values() if attempt.slot and live.is_cancelled(attempt)]
     if nodes and (why := state.cluster.why_unreachable(nodes)):
         outlook = "They are stopped when that ends, or count as lost if it lasts"
         return WaitReason(WaitKind.ENGINE, f"cannot reach the tasks that it has to stop: {why}. {outlook}")
@@ -100,25 +104,25 @@ def _reason_in_stop(state: State, live: LiveJob) -> WaitReason | None:
 
 
 def _reason_in_eviction(live: LiveJob) -> WaitReason | None:
-    for attempt in (slot.first for slot in live.slots.values()):
-        if attempt.stop_reason is StopReason.PREEMPTED:
-            return WaitReason(
-                WaitKind.PREEMPTION, f"is being preempted for {attempt.stopped_by}, and is then queued again"
-            )
+    for slot in live.slots.values():
+        if slot.first.stop_reason is StopReason.PREEMPTED:
+            message = f"is being preempted for {slot.first.stopped_by}, and is then queued again"
+            return WaitReason(WaitKind.PREEMPTION, message)
     return None
 
 
 def reason_of_service(state: State, service: Service, now: float) -> WaitReason:
-    """Why it has too few ready replicas."""
+    """Why the service has too few ready replicas."""
     live, name = state.live[service.revision.job_id], service.name
     if not service.size:
         return WaitReason(WaitKind.SERVICE, f"is scaled to 0; `batchctl service scale {name} 1` starts it")
     if service.is_asleep:
         return WaitReason(WaitKind.SERVICE, "sleeps until other services leave capacity for it and its job")
     last = f"; {service.last_failure}" if service.last_failure and service.crashes and not service.fallback else ""
-    if unready := next((one for one in live.on_nodes.values() if not one.is_ready and not one.stopped_at), None):
-        why = f"is not ready: {unready.probe_error}" if unready.probe_error else "is starting"
-        return WaitReason(WaitKind.SERVICE, why + last)
+    for replica in live.on_nodes.values():
+        if not replica.is_ready and not replica.stopped_at:
+            why = f"is not ready: {replica.probe_error}" if replica.probe_error else "is starting"
+            return WaitReason(WaitKind.SERVICE, why + last)
     if service.backoff_until and not service.fallback:
         return WaitReason(WaitKind.BACKOFF, f"starts its next replica in {_left(service.backoff_until, now)}{last}")
     if state.services.named(name).retiring:
@@ -127,7 +131,7 @@ def reason_of_service(state: State, service: Service, now: float) -> WaitReason:
     return queued or WaitReason(WaitKind.SERVICE, "is starting")
 
 
-def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
+def _reason_in_hold(live: LiveJob) -> WaitReason | None:
     job, policy = live.job, live.job.policy
     if job.state is JobState.CREATED:
         return WaitReason(WaitKind.NOT_QUEUED, "was added, and waits for QueueJob")
@@ -138,29 +142,40 @@ def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
     if live.lacks_os_user:
         remedy = f"`batchctl user assign {shlex.quote(job.user)} --os-user USER`"
         return WaitReason(WaitKind.HELD, f"is held, as it has no OS user; an administrator names one with {remedy}")
+    return None
+
+
+def _reason_in_dependencies(live: LiveJob) -> WaitReason | None:
+    policy = live.job.policy
     if policy.unmet_dependency:
-        message = (
-            f"waits until it is cancelled, as its dependency on job {policy.unmet_dependency} can no longer be met"
-        )
-        return WaitReason(WaitKind.DEPENDENCY_UNMET, message)
+        cause = f"its dependency on job {policy.unmet_dependency} can no longer be met"
+        return WaitReason(WaitKind.DEPENDENCY_UNMET, f"waits until it is cancelled, as {cause}")
     if live.awaited:
-        one, others = next(iter(live.awaited.values()))[0], len(live.awaited) - 1
-        more = f", {'or' if policy.after_any else 'and'} for {units.count(others, 'other job')}" if others else ""
-        return WaitReason(WaitKind.DEPENDENCY, f"waits for {one.subject} to {one.condition.verb}{more}")
+        dependency = next(iter(live.awaited.values()))[0]
+        message = f"waits for {dependency.subject} to {dependency.condition.verb}"
+        if others := len(live.awaited) - 1:
+            message += f", {'or' if policy.after_any else 'and'} for {units.count(others, 'other job')}"
+        return WaitReason(WaitKind.DEPENDENCY, message)
     if ahead := live.same_named_ahead:
         return WaitReason(WaitKind.DEPENDENCY, f"waits for job {ahead}, which has the same name")
-    if live.counterparts and not live.pending:
-        message = f"waits for the tasks of the same index in job {next(iter(live.counterparts))}"
+    if live.same_index_jobs and not live.pending:
+        message = f"waits for the tasks of the same index in job {next(iter(live.same_index_jobs))}"
         return WaitReason(WaitKind.DEPENDENCY, message)
     if policy.has_unmet_tasks and not live.pending:
         return WaitReason(WaitKind.DEPENDENCY, "starts no more tasks, as their dependency can no longer be met")
-    if live.is_early:
+    return None
+
+
+def _own_reason(state: State, live: LiveJob, now: float) -> WaitReason | None:
+    """The job's own options can keep it out of the queue: its start time, services, retry delay or `max_parallel`."""
+    job, policy = live.job, live.job.policy
+    if live.awaits_start_time:
         return WaitReason(WaitKind.START_AFTER, f"waits for its start time, in {_left(policy.start_after, now)}")
     if service := live.awaited_service:
         why = reason_of_service(state, service.record, now).message
         return WaitReason(WaitKind.SERVICE, f"waits for the {service.record.title}, which {why}")
-    if live.next_attempt() is None and (first := live.pending_order.first()):
-        task = f"task {first[1]}" if job.total > 1 else "its task"
+    if live.next_attempt() is None and (index := live.pending_order.first()) is not None:
+        task = f"task {index}" if job.total > 1 else "its task"
         return WaitReason(WaitKind.BACKOFF, f"backs off, and retries {task} in {_left(live.next_retry_at, now)}")
     if len(live.slots) >= job.max_slots:
         rule = "its tasks in order" if policy.in_order else f"at most {units.count(job.max_slots, 'task')} at once"
@@ -190,20 +205,22 @@ def _reason_in_queue(state: State, live: LiveJob, now: float) -> WaitReason | No
         return WaitReason(WaitKind.ENGINE, f"waits for the engine: {state.cluster.trouble}")
     if obstacle := state.limits.obstacle(live.job.user, policy):
         return WaitReason(WaitKind.LIMIT, obstacle)
-    if promise := next((one for one in state.reservations.made if one.is_promised and one.live is live), None):
-        return WaitReason(WaitKind.PREEMPTION, _eviction_for(state, promise))
+    for reservation in state.reservations.made:
+        if reservation.is_promised and reservation.live is live:
+            return WaitReason(WaitKind.PREEMPTION, _eviction_for(state, reservation))
+
     may_grow = _may_grow(scaling, ledger, policy)
     starting = scaling.starting if scaling and may_grow else 0
     growth = f"{units.count(starting, 'node')} {'is' if starting == 1 else 'are'} starting"
     if problem := ledger.exceeds_nodes(policy):
         if may_grow:
             return WaitReason(WaitKind.NODES_STARTING, f"{problem.need}; {growth if starting else _ASKED}")
-        never = (
-            "the autoscaler cannot add capacity for all its tasks"
-            if policy.is_gang
-            else "no node type can ever hold this"
-        )
-        outlook = never if scaling else "no node can hold this until another joins"
+        if not scaling:
+            outlook = "no node can hold this until another joins"
+        elif policy.is_gang:
+            outlook = "the autoscaler cannot add capacity for all its tasks"
+        else:
+            outlook = "no node type can ever hold this"
         return WaitReason(WaitKind.NO_NODE, f"{problem.need}; {outlook}")
     reason = _reason_on_nodes(state, live, now)
     if reason and starting:
@@ -230,33 +247,44 @@ def _may_grow(scaling: Scaling | None, ledger: Ledger, policy: Policy) -> bool:
 
 
 def _reason_on_nodes(state: State, live: LiveJob, now: float) -> WaitReason | None:
-    ledger, policy, ahead = state.ledger, live.job.policy, state.reservations_before(live.job)
-    shape, able = policy.shape, ledger.feasible_nodes(policy.shape)
-    if (node := ledger.likeliest_node(live)) is None:
-        if state.drains.keys() >= set(able):
+    """Why a job that would fit idle nodes does not fit now."""
+    ledger, policy = state.ledger, live.job.policy
+    node = ledger.likeliest_node(live)
+    if node is None:
+        if state.drains.keys() >= set(ledger.feasible_nodes(policy.shape)):
             return WaitReason(WaitKind.DRAINING, "needs a node that is not draining; `batchctl undrain` opens one")
         return WaitReason(WaitKind.MAX_PARALLEL, f"runs at most {units.count(policy.max_per_node or 0, 'task')} a node")
     if policy.is_gang and (fitting := len(gang_places(ledger.free, policy))) < policy.task_count:
         message = f"needs capacity for {policy.task_count:,} tasks at once; {fitting:,} would fit"
         return WaitReason(WaitKind.RESOURCES, "; ".join([message, *_why_unreserved(ledger, live, node)]))
-    if lacking := ledger.free.lacking(node, shape):
-        is_one_of_many = len(able) > 1 and not isinstance(lacking[0], str)
-        shortage = _shortage(ledger, node, shape, lacking[0])
-        busy = f" on {node}, and all {len(able):,} nodes that could hold it are busy" if is_one_of_many else ""
-        waiting = [*_first_prefetched_before(state, live.job), *(one.live.job for one in ahead)]
-        rivals = [job for job in waiting if lacking[0] in amounts(job.policy.shape)]
-        causes = _why_unreserved(ledger, live, node) or [f"{rival.title} is ahead" for rival in rivals[:1]]
-        return WaitReason(WaitKind.RESOURCES, "; ".join([shortage + busy, *causes]))
-    holding = (one for one in ahead if any(kept.keys() & amounts(shape).keys() for kept in one.withheld.values()))
-    if reservation := next(holding, None):
-        message = f"would fit, but {reservation.live.job.title} is ahead and has reserved the capacity"
-        return WaitReason(WaitKind.QUEUE, message + _how_long(reservation, now))
+    if lacking := ledger.free.lacking(node, policy.shape):
+        return _reason_in_shortage(state, live, node, lacking[0])
+    needed = amounts(policy.shape).keys()
+    for reservation in state.reservations_before(live.job):
+        if any(withheld.keys() & needed for withheld in reservation.withheld.values()):
+            message = f"would fit, but {reservation.live.job.title} is ahead and has reserved the capacity"
+            return WaitReason(WaitKind.QUEUE, message + _how_long(reservation, now))
     return None
 
 
+def _reason_in_shortage(state: State, live: LiveJob, node: str, resource: Resource) -> WaitReason:
+    ledger, shape = state.ledger, live.job.policy.shape
+    shortage = _shortage(ledger, node, shape, resource)
+    node_count = len(ledger.feasible_nodes(shape))
+    if node_count > 1 and not isinstance(resource, str):
+        shortage += f" on {node}, and all {node_count:,} nodes that could hold it are busy"
+    ahead = _first_prefetched_before(state, live.job)
+    ahead += [reservation.live.job for reservation in state.reservations_before(live.job)]
+    rivals = [job for job in ahead if resource in amounts(job.policy.shape)]
+    causes = _why_unreserved(ledger, live, node) or [f"{rival.title} is ahead" for rival in rivals[:1]]
+    return WaitReason(WaitKind.RESOURCES, "; ".join([shortage, *causes]))
+
+
 def _first_prefetched_before(state: State, job: Job) -> list[Job]:
-    rank_of = state.queue.rank_of
-    return [one.job for one in islice(state.prefetched_jobs.values(), 1) if rank_of(one.job) < rank_of(job)]
+    first = next(iter(state.prefetched_jobs.values()), None)
+    if first and state.queue.rank_of(first.job) < state.queue.rank_of(job):
+        return [first.job]
+    return []
 
 
 def _why_unreserved(ledger: Ledger, live: LiveJob, node: str) -> list[str]:
@@ -267,8 +295,8 @@ def _why_unreserved(ledger: Ledger, live: LiveJob, node: str) -> list[str]:
     reservable, slots = ledger.reservable, min(policy.min_slots, policy.max_per_node or policy.min_slots)
     lacking = reservable.named_shortfall(policy.shape, policy.min_slots)
     resources = lacking or reservable.nodes[node].shortfall(policy.shape, slots)
-    holders = [slot for resource in resources for slot in ledger.slots_holding(node, resource) if slot.is_resident]
-    # Such a task comes first, as the job did reserve until it timed out, and will again when that task ends.
+    holders = [slot for resource in resources for slot in ledger.slots_holding(node, resource) if slot.is_unending]
+    # A long-running task is named before a replica, because the job will reserve again when that task ends.
     if holder := next((slot.live.job for slot in holders if slot.is_long_running), None):
         limit = "has no time limit" if holder.policy.time_limit is None else "is past its time limit"
         outlook = "reservation_timeout has passed, so other jobs go first until that task ends"

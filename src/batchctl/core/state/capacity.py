@@ -30,13 +30,15 @@ _UNKNOWN_GPU = Gpu()
 
 @lru_cache(maxsize=1024)
 def amounts(shape: Shape) -> Mapping[Resource, int]:
-    """Leaves out the resources that the shape does not need."""
+    """How much of each resource the shape needs. Those that it does not need are left out."""
     needed: Amounts = {CPUS: shape.cpu_milli, MEMORY: shape.memory, GPUS: shape.gpu_milli}
     needed.update(shape.named)
     return {resource: amount for resource, amount in needed.items() if amount}
 
 
 class Place(NamedTuple):
+    """Where a slot goes."""
+
     node: str
     gpus: tuple[str, ...]
 
@@ -56,30 +58,30 @@ class NodeFree(Struct, frozen=True):
     offered_cpu_milli: int = 0
 
     @classmethod
-    def of_idle(cls, node: Node, is_draining: bool = False) -> "NodeFree":
-        """As the node would be if nobody used it."""
-        gpus = {gpu_id: Gpu(gpu.model, gpu.memory, gpu.memory) for gpu_id, gpu in node.gpus.items()}
-        offer = node.capacity
+    def when_idle(cls, node: Node, is_draining: bool = False) -> "NodeFree":
+        """What would be free if nobody used the node."""
         return cls(
-            offer.cpu_milli,
-            offer.memory,
-            dict.fromkeys(offer.gpus, MILLI),
-            node.labels,
-            gpus,
-            is_draining,
-            offer.cpu_milli,
+            cpu_milli=node.capacity.cpu_milli,
+            memory=node.capacity.memory,
+            gpu_milli=dict.fromkeys(node.capacity.gpus, MILLI),
+            labels=node.labels,
+            gpus={gpu_id: Gpu(gpu.model, gpu.memory, free_memory=gpu.memory) for gpu_id, gpu in node.gpus.items()},
+            is_draining=is_draining,
+            offered_cpu_milli=node.capacity.cpu_milli,
         )
 
     @classmethod
     def without_tasks(cls, node: Node, is_draining: bool) -> "NodeFree":
-        """As the node would be if our own tasks had ended. A stale GPU counts as free, so a job can reserve."""
-        idle = cls.of_idle(node, is_draining)
-        sampled = {one: gpu for one, gpu in node.gpus.items() if not gpu.is_stale}
-        gpus = {one: replace(gpu, free_memory=gpu.free_memory + gpu.task_memory) for one, gpu in sampled.items()}
-        return replace(idle, gpus=idle.gpus | gpus).less(node.taken)
+        """What would be free if our own tasks had ended. A stale GPU counts as free, so that a job can reserve it."""
+        idle = cls.when_idle(node, is_draining)
+        gpus = dict(idle.gpus)
+        for gpu_id, gpu in node.gpus.items():
+            if not gpu.is_stale:
+                gpus[gpu_id] = replace(gpu, free_memory=gpu.free_memory + gpu.task_memory)
+        return replace(idle, gpus=gpus).less(node.taken)
 
     def at_most_as_measured(self, node: Node) -> "NodeFree":
-        """A stale GPU is not granted, and tasks that share one may hold more of its memory than they asked for."""
+        """Takes the driver's figures for a stale GPU, and for a shared one whose tasks hold more than they asked."""
         gpus = dict(self.gpus)
         for gpu_id, gpu in node.gpus.items():
             if gpu.is_stale or (0 < self.gpu_milli[gpu_id] < MILLI and gpu.free_memory < gpus[gpu_id].free_memory):
@@ -87,23 +89,25 @@ class NodeFree(Struct, frozen=True):
         return replace(self, gpus=gpus)
 
     def less(self, shape: Shape, gpus: tuple[str, ...] = (), times: int = 1) -> "NodeFree":
-        """`gpus` names the GPUs of which the shape takes its part."""
-        part, left, known = times * min(shape.gpu_milli, MILLI), self.gpu_milli, self.gpus
+        """What is left once the shape is taken, with its part of each of `gpus`. With `times=-1` it is given back."""
+        gpu_milli, details = self.gpu_milli, self.gpus
         if gpus:
-            left = left | {gpu: left[gpu] - part for gpu in gpus if gpu in left}
-            for gpu in known.keys() & gpus if shape.gpu_memory else ():
-                known = known | {
-                    gpu: replace(known[gpu], free_memory=known[gpu].free_memory - times * shape.gpu_memory)
-                }
-        cpu_milli, memory = self.cpu_milli - times * shape.cpu_milli, self.memory - times * shape.memory
-        return NodeFree(cpu_milli, memory, left, self.labels, known, self.is_draining, self.offered_cpu_milli)
+            part = times * min(shape.gpu_milli, MILLI)
+            gpu_milli = gpu_milli | {gpu: gpu_milli[gpu] - part for gpu in gpus if gpu in gpu_milli}
+        if gpus and shape.gpu_memory:
+            details = dict(details)
+            for gpu in details.keys() & gpus:
+                details[gpu] = replace(details[gpu], free_memory=details[gpu].free_memory - times * shape.gpu_memory)
+        cpu_milli = self.cpu_milli - times * shape.cpu_milli
+        memory = self.memory - times * shape.memory
+        return NodeFree(cpu_milli, memory, gpu_milli, self.labels, details, self.is_draining, self.offered_cpu_milli)
 
     def usable_gpu_milli(self, shape: Shape) -> int:
-        """Leaves out the GPUs that do not suit the shape, and the rest of each that is too small for it."""
+        """The free GPUs that tasks of this shape could use, without the remainders that are too small for one."""
         return min(shape.gpu_milli, MILLI) * sum(self._tasks_fitting_on(gpu, shape) for gpu in self.gpu_milli)
 
     def gpus_for(self, shape: Shape) -> tuple[str, ...]:
-        """Empty unless there are enough. A fraction goes where it fits best, which leaves whole GPUs whole."""
+        """Chooses the GPUs for one slot, or none if too few are free. A fraction goes to the fullest GPU that fits."""
         if not shape.gpu_milli:
             return ()
         free, wanted = self.gpu_milli, max(shape.gpu_milli // MILLI, 1)
@@ -114,11 +118,25 @@ class NodeFree(Struct, frozen=True):
         return gpu_types.matches(shape.gpu_type, self.gpus.get(gpu_id, _UNKNOWN_GPU).model)
 
     def _tasks_fitting_on(self, gpu_id: str, shape: Shape) -> int:
-        """For how many tasks of this shape."""
-        gpu, count = self.gpus.get(gpu_id, _UNKNOWN_GPU), self.gpu_milli[gpu_id] // min(shape.gpu_milli, MILLI)
+        """How many more tasks of this shape could use the GPU."""
+        gpu = self.gpus.get(gpu_id, _UNKNOWN_GPU)
+        count = self.gpu_milli[gpu_id] // min(shape.gpu_milli, MILLI)
         if count <= 0 or gpu.outside or gpu.is_stale or (shape.gpu_type and not self.is_of_type(gpu_id, shape)):
             return 0
-        return min(count, max(gpu.free_memory, 0) // shape.gpu_memory) if shape.gpu_memory else count
+        if shape.gpu_memory:
+            return min(count, max(gpu.free_memory, 0) // shape.gpu_memory)
+        return count
+
+    def slots_fitting(self, shape: Shape) -> int:
+        """How many slots of the shape fit at once."""
+        if not self.fits(shape):
+            return 0
+        count = self.cpu_milli // shape.cpu_milli
+        if shape.memory:
+            count = min(count, self.memory // shape.memory)
+        if shape.gpu_milli:
+            count = min(count, self.usable_gpu_milli(shape) // shape.gpu_milli)
+        return count
 
     def fits(self, shape: Shape) -> bool:
         return (
@@ -141,6 +159,8 @@ class NodeFree(Struct, frozen=True):
 
 
 class FreeCapacity:
+    """What is free on each node, and of each named resource."""
+
     def __init__(self, named: Mapping[str, int]) -> None:
         self.nodes: dict[str, NodeFree] = {}
         self.named = dict(named)
@@ -152,10 +172,12 @@ class FreeCapacity:
         """With `only`, the copy has just those nodes, and tries them in that order."""
         other = FreeCapacity(self.named)
         if only is None:
-            other.nodes, other.open = self.nodes.copy(), self.open.copy()
+            other.nodes = self.nodes.copy()
+            other.open = self.open.copy()
             other._open_with_gpus = self._open_with_gpus.copy()
-        for node in only or ():
-            other.put(node, self.nodes[node])
+        else:
+            for node in only:
+                other.put(node, self.nodes[node])
         return other
 
     def put(self, node: str, free: NodeFree) -> None:
@@ -200,11 +222,9 @@ class FreeCapacity:
         if self.named_shortfall(shape, slots):
             return False
         for node in self.open_to(shape):
-            if (free := self.nodes[node]).fits(shape):
-                on_node = [slots, max_per_node or slots, free.cpu_milli // shape.cpu_milli]
-                on_node += [free.memory // shape.memory] if shape.memory else []
-                on_node += [free.usable_gpu_milli(shape) // shape.gpu_milli] if shape.gpu_milli else []
-                if not (slots := slots - min(on_node)):
+            if fitting := self.nodes[node].slots_fitting(shape):
+                slots -= min(fitting, max_per_node or fitting)
+                if slots <= 0:
                     return True
         return False
 
@@ -215,45 +235,52 @@ class FreeCapacity:
         if free := self.nodes.get(node):
             self.put(node, free.less(shape, gpus, times))
 
+    def take_place(self, node: str, shape: Shape) -> Place:
+        """Chooses GPUs for one slot on the node, and takes the slot's capacity."""
+        gpus = self.nodes[node].gpus_for(shape)
+        self.take(node, gpus, shape)
+        return Place(node, gpus)
+
+    def give_back(self, node: str, gpus: tuple[str, ...], shape: Shape) -> None:
+        self.take(node, gpus, shape, times=-1)
+
     def withhold(self, node: str, withheld: Amounts, shape: Shape) -> None:
-        """Sets these amounts aside for `shape`. While it lacks GPUs, that includes the rest of each of its type."""
+        """Sets these amounts aside for a job of this shape. If too few GPUs are free, all of its type are set aside."""
         for resource, amount in withheld.items():
             if isinstance(resource, str):
                 self.named[resource] = self.named.get(resource, 0) - amount
         free = self.nodes[node].less(Shape(withheld.get(CPUS, 0), withheld.get(MEMORY, 0)))
-        part = min(shape.gpu_milli, MILLI)
-        for _ in range(0, withheld[GPUS], part) if GPUS in withheld else ():
-            one_gpu = replace(shape, cpu_milli=0, memory=0, gpu_milli=part)
-            if not (gpus := free.gpus_for(one_gpu)):
-                suitable = [gpu for gpu in free.gpu_milli if free.is_of_type(gpu, shape)]
-                free = replace(free, gpu_milli=free.gpu_milli | dict.fromkeys(suitable, 0))
-                break
-            free = free.less(one_gpu, gpus)
+        if GPUS in withheld:
+            one_gpu = replace(shape, cpu_milli=0, memory=0, gpu_milli=min(shape.gpu_milli, MILLI))
+            for _ in range(0, withheld[GPUS], one_gpu.gpu_milli):
+                gpus = free.gpus_for(one_gpu)
+                if not gpus:
+                    suitable = [gpu for gpu in free.gpu_milli if free.is_of_type(gpu, shape)]
+                    free = replace(free, gpu_milli=free.gpu_milli | dict.fromkeys(suitable, 0))
+                    break
+                free = free.less(one_gpu, gpus)
         self.put(node, free)
 
 
-def places(capacity: FreeCapacity, policy: Policy, slots_on: Mapping[str, int]) -> Iterator[Place]:
-    """Takes capacity for one more slot each time it is asked. Others may take capacity in between.
+def take_places(capacity: FreeCapacity, policy: Policy, slots_on: Mapping[str, int]) -> Iterator[Place]:
+    """Yields places by the job's placement rule, and takes the capacity of each. Others may take capacity in between.
 
     `slots_on` counts the slots that the job has on each node so far.
     """
-    shape, held, most = policy.shape, Counter(slots_on), policy.max_per_node
+    shape, max_per_node = policy.shape, policy.max_per_node
+    held = Counter(slots_on)
 
     def fits(node: str) -> bool:
-        return capacity.fits(node, shape) and not (most and held[node] >= most)
-
-    def take(node: str) -> Place:
-        place = Place(node, capacity.nodes[node].gpus_for(shape))
-        capacity.take(node, place.gpus, shape)
-        held[node] += 1
-        return place
+        return capacity.fits(node, shape) and not (max_per_node and held[node] >= max_per_node)
 
     nodes = list(capacity.open_to(shape))
     if policy.placement is Placement.SPREAD:
         emptiest = sorted((held[node], -capacity.nodes[node].cpu_milli, node) for node in nodes)
         while emptiest:
-            if fits(node := heapq.heappop(emptiest)[2]):
-                yield take(node)
+            _, _, node = heapq.heappop(emptiest)
+            if fits(node):
+                held[node] += 1
+                yield capacity.take_place(node, shape)
                 heapq.heappush(emptiest, (held[node], -capacity.nodes[node].cpu_milli, node))
         return
 
@@ -261,9 +288,10 @@ def places(capacity: FreeCapacity, policy: Policy, slots_on: Mapping[str, int]) 
         nodes.sort(key=lambda node: (-held[node], -capacity.nodes[node].cpu_milli))
     for node in nodes:
         while fits(node):
-            yield take(node)
+            held[node] += 1
+            yield capacity.take_place(node, shape)
 
 
 def gang_places(capacity: FreeCapacity, policy: Policy) -> list[Place]:
-    """For as many of a gang's tasks as would fit. It takes no capacity."""
-    return list(islice(places(capacity.copy(), policy, {}), policy.task_count))
+    """The places of as many of a gang's tasks as would fit. It takes no capacity."""
+    return list(islice(take_places(capacity.copy(), policy, {}), policy.task_count))

@@ -29,14 +29,16 @@ class FairShare:
         self._decayed_to = 0.0
 
     def share_of(self, user: str) -> float:
-        share = self._ledger.share_of(user)
-        return share + self._decayed(use, self._decayed_to) if (use := self._recent.get(user)) else share
+        return self._ledger.share_of(user) + self.recent_use_of(user, self._decayed_to)
 
     def recent_use_of(self, user: str, now: float) -> float:
-        return self._decayed(use, now) if (use := self._recent.get(user)) else 0
+        use = self._recent.get(user)
+        if use is None or not self._half_life:
+            return 0
+        return use.share * float(0.5 ** (max(now - use.at, 0) / self._half_life))
 
     def decay(self, now: float) -> bool:
-        """Returns whether the shares have changed."""
+        """Lets older use count less, if enough time has passed. Returns whether the shares have changed."""
         if not self._half_life or abs(now - self._decayed_to) < _STEP * self._half_life:
             return False
         self._decayed_to = now
@@ -50,7 +52,8 @@ class FairShare:
         added = self._ledger.dominant_share(amounts(slot.shape)) * weight
         use = RecentUse(self.recent_use_of(slot.user, slot.used_until) + added, slot.used_until)
         self._recent[slot.user] = use
-        if (unstored := self._unstored.pop(slot.user, 0) + added) >= _STORED_PRECISION * use.share:
+        unstored = self._unstored.pop(slot.user, 0) + added
+        if unstored >= _STORED_PRECISION * use.share:
             self._worth_storing[slot.user] = use
         else:
             self._unstored[slot.user] = unstored
@@ -58,6 +61,3 @@ class FairShare:
     def take_worth_storing(self) -> dict[str, RecentUse]:
         taken, self._worth_storing = self._worth_storing, {}
         return taken
-
-    def _decayed(self, use: RecentUse, now: float) -> float:
-        return use.share * float(0.5 ** (max(now - use.at, 0) / self._half_life)) if self._half_life else 0

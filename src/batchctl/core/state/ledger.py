@@ -32,6 +32,8 @@ class Unsatisfiable(Invalid):
 
 
 class Ledger:
+    """The account of what is free and what is in use, on each node and by each user."""
+
     def __init__(self, totals: Mapping[str, int]) -> None:
         self.nodes: dict[str, Node] = {}  # without the dead ones
         self.totals = dict(totals)
@@ -51,25 +53,33 @@ class Ledger:
         self._likeliest: dict[Shape, list[str]] = {}  # Cached, because a listing asks once for every waiting job.
 
     def set_nodes(self, nodes: Mapping[str, Node], draining: Collection[str]) -> tuple[list[str], bool]:
-        """Returns the nodes that changed, and whether any of that was more than other systems' use of them."""
-        old, self.nodes = self.nodes, {name: node for name, node in nodes.items() if not node.is_dead}
-        changed, has_new_layout = [], old.keys() != self.nodes.keys()
+        """Returns the nodes that have changed, and whether the layout has: which nodes there are, their size or drain.
+
+        A node changes without the layout when other systems use more or less of it.
+        """
+        old = self.nodes
+        self.nodes = {name: node for name, node in nodes.items() if not node.is_dead}
         for name in old.keys() - self.nodes.keys():
             for capacity in (self.free, self.reservable, self.idle):
                 capacity.remove(name)
         self._offered.clear()
         self._shares.clear()
         self._likeliest.clear()
+
+        changed = []
+        has_new_layout = old.keys() != self.nodes.keys()
         for name, node in self.nodes.items():
             self._offered.update(amounts(node.capacity.shape))
             is_same_drain = name in old and self.free.nodes[name].is_draining == (name in draining)
-            if not is_same_drain or node != old[name]:
-                changed.append(name)
-                self.freed_nodes[name] = None
-                idle = NodeFree.of_idle(node)
-                has_new_layout |= not is_same_drain or idle != self.idle.nodes[name] or node.drain != old[name].drain
-                self.idle.put(name, idle)
-                self._recount(name, name in draining)
+            if is_same_drain and node == old[name]:
+                continue
+            changed.append(name)
+            self.freed_nodes[name] = None
+            idle = NodeFree.when_idle(node)
+            if not is_same_drain or idle != self.idle.nodes[name] or node.drain != old[name].drain:
+                has_new_layout = True
+            self.idle.put(name, idle)
+            self._recount(name, name in draining)
         if has_new_layout:
             self._feasible.clear()
         return changed, has_new_layout
@@ -105,7 +115,10 @@ class Ledger:
         self.reservable.take(slot.record.node, slot.record.gpus, slot.shape)
 
     def note_evicted(self, slot: LiveSlot) -> None:
-        """Its end must not clear the other marks on its node, or a job ahead would reserve what it leaves."""
+        """Keeps the end of an evicted slot from clearing the long-running marks of the others on its node.
+
+        Otherwise a blocked job that is ahead in the queue would reserve the capacity that the eviction frees.
+        """
         if slot.is_long_running:
             marked = self._long_running[slot.record.node]
             del marked[slot]
@@ -129,12 +142,12 @@ class Ledger:
         return max(self._parts(held), default=0)
 
     def total_share(self, held: Mapping[Resource, int]) -> float:
-        """The sum of its parts of each resource."""
+        """The sum, over all resources, of the part of the total that is held."""
         return sum(self._parts(held))
 
     @property
     def users(self) -> Collection[str]:
-        """Those who have slots."""
+        """The users who have slots."""
         return self._held.keys()
 
     def held_by(self, user: str, resource: Resource) -> int:
@@ -145,15 +158,15 @@ class Ledger:
         if isinstance(resource, str):
             return self._of_named.get(resource, {})
         on_node = self._on_node.get(node, {})
-        return (
-            on_node if resource is CPUS else {shape: on_node[shape] for shape in on_node if resource in amounts(shape)}
-        )
+        if resource is CPUS:
+            return on_node
+        return {shape: slots for shape, slots in on_node.items() if resource in amounts(shape)}
 
     def slots_holding(self, node: str, resource: Resource) -> Iterator[LiveSlot]:
         return chain.from_iterable(self.holders(node, resource).values())
 
     def feasible_nodes(self, shape: Shape) -> list[str]:
-        """Those that could hold `shape` if they were idle. It leaves out named resources, which no node has."""
+        """The nodes that could hold the shape if they were idle. Named resources are on no node, and do not count."""
         if shape not in self._feasible:
             if len(self._feasible) >= _SHAPES_CACHED:
                 self._feasible.clear()
@@ -161,7 +174,7 @@ class Ledger:
         return self._feasible[shape]
 
     def usable_nodes(self, live: LiveJob) -> Iterator[str]:
-        """Those on which the job would get its next slot if enough were free."""
+        """The nodes on which the job would get its next slot if enough were free there."""
         able = self.feasible_nodes(live.job.policy.shape)
         return (node for node in able if not self.free.nodes[node].is_draining and live.may_use(node))
 
@@ -178,23 +191,29 @@ class Ledger:
         return next(filter(live.may_use, self._likeliest[shape]), None)
 
     def sized(self, policy: Policy) -> Policy:
-        """With `whole_node`, the shape gets the size of the commonest nodes that can hold it, or the smallest such."""
+        """Gives a `whole_node` shape the commonest size of the nodes that can hold it, the smallest in a tie."""
         if not policy.shape.whole_node:
             return policy
-        least, by_cpus = replace(policy.shape, whole_node=False), defaultdict(list)
-        for node in map(self.idle.nodes.__getitem__, self.feasible_nodes(least)):
-            by_cpus[node.cpu_milli].append(node.usable_gpu_milli(replace(least, gpu_milli=MILLI)))
-        if not by_cpus:
+        least = replace(policy.shape, whole_node=False)
+        gpus_by_cpus = defaultdict(list)
+        for name in self.feasible_nodes(least):
+            node = self.idle.nodes[name]
+            gpus_by_cpus[node.cpu_milli].append(node.usable_gpu_milli(replace(least, gpu_milli=MILLI)))
+        if not gpus_by_cpus:
             return policy
-        cpu_milli = min(by_cpus, key=lambda size: (-len(by_cpus[size]), size))
-        return replace(policy, shape=replace(policy.shape, cpu_milli=cpu_milli, gpu_milli=min(by_cpus[cpu_milli])))
+        cpu_milli = min(gpus_by_cpus, key=lambda size: (-len(gpus_by_cpus[size]), size))
+        gpu_milli = min(gpus_by_cpus[cpu_milli])
+        return replace(policy, shape=replace(policy.shape, cpu_milli=cpu_milli, gpu_milli=gpu_milli))
 
     def refusal(self, policy: Policy, *, are_nodes_fixed: bool, noun: str = "tasks") -> Unsatisfiable | None:
-        """Why a new job is not accepted. Where nodes may join, it waits for one that fits."""
-        must_fit_now = are_nodes_fixed or policy.shape.whole_node  # That needs a node to take its size from.
-        return (self.exceeds_nodes(self.sized(policy), noun) if must_fit_now else None) or self._exceeds_named(policy)
+        """Why a new job is not accepted, if it is not. Where nodes may join, a job waits for one that fits."""
+        must_fit_now = are_nodes_fixed or policy.shape.whole_node  # `whole_node` needs a node to take its size from.
+        if must_fit_now and (refusal := self.exceeds_nodes(self.sized(policy), noun)):
+            return refusal
+        return self._exceeds_named(policy)
 
     def exceeds_nodes(self, policy: Policy, noun: str = "tasks") -> Unsatisfiable | None:
+        """Why the job would not fit the present nodes even if they were idle. None if it would."""
         if not self.feasible_nodes(policy.shape):
             return self._exceeds_each_node(policy.shape)
         on_nodes = replace(policy.shape, named=())
@@ -225,18 +244,16 @@ class Ledger:
         if GPUS in lacking and shape.gpu_milli <= most.gpu_milli:
             return _lacks_kind_of_gpus(shape, [self.nodes[name] for name in labelled])
         if GPUS in lacking:
-            option, need, has = "gpus", units.count(shape.gpu_milli / MILLI, "GPU"), f"{most.gpu_milli // MILLI}"
-        elif MEMORY in lacking:
-            option, need, has = "memory", f"{units.size(shape.memory)} of memory", units.size(most.memory)
-        else:
-            option, need, has = "cpus", units.count(shape.cpu_milli / MILLI, "CPU"), f"{most.cpu_milli / MILLI:g}"
-        remedy = f"Lower `{option}`, or start the server with more."
-        return Unsatisfiable(f"resources.{option}", f"needs {need}, but the largest node has {has}", remedy, [option])
+            return _too_large("gpus", units.count(shape.gpu_milli / MILLI, "GPU"), f"{most.gpu_milli // MILLI}")
+        if MEMORY in lacking:
+            return _too_large("memory", f"{units.size(shape.memory)} of memory", units.size(most.memory))
+        return _too_large("cpus", units.count(shape.cpu_milli / MILLI, "CPU"), f"{most.cpu_milli / MILLI:g}")
 
     def _count(self, slot: LiveSlot, times: int) -> None:
+        """Counts the slot as held, or with `times=-1` as freed."""
         node, gpus, user = slot.record.node, slot.record.gpus, slot.user
         self.free.take(node, gpus, slot.shape, times)
-        if slot.is_resident:
+        if slot.is_unending:
             self.reservable.take(node, gpus, slot.shape, times)
         if gpus and node in self.nodes and self.nodes[node].taken.gpu_milli:
             self._recount(node, self.free.nodes[node].is_draining)
@@ -255,24 +272,28 @@ class Ledger:
 
         Otherwise smaller jobs could keep marking new tasks, and the job that timed out first would never reserve again.
         """
-        marked = self._long_running[node := slot.record.node]
+        node = slot.record.node
+        marked = self._long_running[node]
         if marked.pop(slot) < next(iter(marked.values()), math.inf):
             for other in self._long_running.pop(node):
                 other.is_long_running = False
-                self.reservable.take(node, other.record.gpus, other.shape, times=-1)
+                self.reservable.give_back(node, other.record.gpus, other.shape)
 
     def _recount(self, name: str, is_draining: bool) -> None:
+        """Works out afresh what is free on a node, from what it offers and the slots on it."""
         node = self.nodes[name]
         free = reservable = NodeFree.without_tasks(node, is_draining)
         for slot in self.slots_holding(name, CPUS):
             free = free.less(slot.shape, slot.record.gpus)
-            if slot.is_resident:
+            if slot.is_unending:
                 reservable = reservable.less(slot.shape, slot.record.gpus)
         # The engine does not report which GPUs other systems use, but they are among those that we left free.
         left = node.taken.gpu_milli
         for gpu in sorted(free.gpu_milli, key=free.gpu_milli.__getitem__, reverse=True):
             part = Shape(cpu_milli=0, gpu_milli=min(left, max(free.gpu_milli[gpu], 0)))
-            free, reservable, left = free.less(part, (gpu,)), reservable.less(part, (gpu,)), left - part.gpu_milli
+            free = free.less(part, (gpu,))
+            reservable = reservable.less(part, (gpu,))
+            left -= part.gpu_milli
         self.free.put(name, free.at_most_as_measured(node))
         self.reservable.put(name, reservable)
 
@@ -281,6 +302,11 @@ class Ledger:
 
     def _total_of(self, resource: Resource) -> int:
         return self.totals.get(resource, 0) if isinstance(resource, str) else self._offered[resource]
+
+
+def _too_large(option: str, need: str, largest: str) -> Unsatisfiable:
+    remedy = f"Lower `{option}`, or start the server with more."
+    return Unsatisfiable(f"resources.{option}", f"needs {need}, but the largest node has {largest}", remedy, [option])
 
 
 def _lacks_kind_of_gpus(shape: Shape, nodes: Iterable[Node]) -> Unsatisfiable:

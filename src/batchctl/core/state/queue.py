@@ -5,12 +5,12 @@
 3. The user with the smallest share, as `fair_share` has it. Of equal users, the one who was served longest ago.
 4. The oldest job.
 
-Each user has a tree of `lanes` for each kind of need. One more tree holds the heads of all those: a head is a lane with
-no jobs, whose need is the lower bound of its tree, and whose rank includes its user's share. So a search skips the
-users whose jobs are all blocked without visiting them. A job that its user's limit keeps back is in no head's rank.
+Each user has a tree of `subqueues` for each kind of request. One more tree holds a head for each of those trees. A head
+is a subqueue with no jobs: its request is the lower bound of its tree, and its rank includes its user's share. So a
+search skips the users whose jobs are all blocked. A job that its user's limit keeps back is in no head's rank.
 
-Searches leave out a lane that is parked. That is for lanes which wait for many different things, such as a lock or a
-node each, since no lower bound rules those out together.
+A search leaves out the subqueues that are parked. Parking is for subqueues that wait for many different things, such as
+a lock or a node each, since no lower bound rules those out together.
 """
 
 import itertools
@@ -23,11 +23,11 @@ from batchctl.core.model.records import Job
 from batchctl.core.state import subqueues
 from batchctl.core.state.limits import Limits
 from batchctl.core.state.ranked_set import Rank
-from batchctl.core.state.subqueues import Kind, Lane, Need
+from batchctl.core.state.subqueues import RequestKind, SlotRequest, Subqueue
 
 
-class Cause(Enum):
-    """What a parked lane waits for. The first two are paired with a name."""
+class WakeCause(Enum):
+    """What a parked subqueue waits for. The first two are paired with a name."""
 
     NAMED_RESOURCE = auto()  # A task that holds some ends, or its total changes.
     NODE = auto()  # A task on it ends, or other systems' use of it changes.
@@ -38,23 +38,24 @@ class Queue:
     def __init__(self, share_of: Callable[[str], float], limits: Limits | None = None) -> None:
         self._share_of = share_of
         self._limits = limits
-        self._lanes: dict[tuple[str, Need], Lane] = {}
-        self._trees: dict[str, dict[Kind, Lane]] = {}  # the roots of each user's
-        self._heads: dict[tuple[str, Kind], Lane] = {}
-        self._root: Lane | None = None  # of the heads
+        self._subqueues: dict[tuple[str, SlotRequest], Subqueue] = {}
+        self._trees: dict[str, dict[RequestKind, Subqueue]] = {}  # the roots of each user's
+        self._heads: dict[tuple[str, RequestKind], Subqueue] = {}
+        self._root: Subqueue | None = None  # of the heads
         self._turns = itertools.count(1)
         self._reserved: dict[int, int] = {}  # the turn in which each job first reserved capacity
         self._served: dict[str, int] = {}  # the turn in which each user last got a slot
-        self._parked: dict[Hashable, dict[Lane, None]] = {}  # by what they wait for
+        self._parked: dict[Hashable, dict[Subqueue, None]] = {}  # by what they wait for
         # The state of the current search.
-        self._skipped: dict[Lane, None] = {}
+        self._skipped: dict[Subqueue, None] = {}
         self._set_aside: dict[int, Job] = {}
-        self._rejected: dict[Lane, None] = {}
-        self._rejected_heads: dict[Lane, None] = {}
+        self._rejected: dict[Subqueue, None] = {}
+        self._rejected_heads: dict[Subqueue, None] = {}
         self._searched_users: dict[str, None] = {}
 
     def first(self) -> int | None:
-        return self._root.first.rank[-1] if self._root and self._root.first else None
+        """The id of the job that goes next, whether or not it fits."""
+        return _first_job(self._root.first) if self._root and self._root.first else None
 
     def first_of(self, user: str) -> int | None:
         """The user's first job, even if their limit keeps it back."""
@@ -63,31 +64,34 @@ class Queue:
 
     def waiting(self) -> Iterator[int]:
         """All jobs in the queue, in no order."""
-        return itertools.chain.from_iterable(lane.jobs for lane in self._lanes.values())
+        return itertools.chain.from_iterable(subqueue.jobs for subqueue in self._subqueues.values())
 
     @property
     def has_parked(self) -> bool:
         return bool(self._parked)
 
     def rank_of(self, job: Job) -> Rank:
-        return self._with_user(job.user, self._rank_in_lane(job))
+        return self._with_user(job.user, self._rank_in_subqueue(job))
 
     def put(self, job: Job) -> None:
+        """Adds the job, or ranks it anew."""
         if job.id in self._set_aside:
             return
-        key = job.user, Need.of(job)
-        if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = Lane(*key, key[1].kind)
-            self._replace_tree(lane, subqueues.insert(self._tree_of(lane), lane))
-        lane.jobs.put(job.id, self._rank_in_lane(job))
-        self._unpark(lane)
-        self._rank_lane(lane)
+        request = SlotRequest.for_job(job)
+        subqueue = self._subqueues.get((job.user, request))
+        if subqueue is None:
+            subqueue = self._subqueues[job.user, request] = Subqueue(job.user, request, request.kind)
+            self._replace_tree(subqueue, subqueues.insert(self._tree_of(subqueue), subqueue))
+        subqueue.jobs.put(job.id, self._rank_in_subqueue(job))
+        self._unpark(subqueue)
+        self._rank_subqueue(subqueue)
 
     def discard(self, job: Job) -> None:
         self._reserved.pop(job.id, None)
         self._take_out(job)
 
     def note_reserved(self, job: Job) -> None:
+        """Moves a job that has reserved capacity ahead of the others of its priority, until it gets a slot."""
         if job.id not in self._reserved:
             self._reserved[job.id] = next(self._turns)
             self.put(job)
@@ -104,131 +108,148 @@ class Queue:
         for user in self._trees:
             self._rank_user(user)
 
-    def search(self, accepts: Callable[[Need], bool]) -> int | None:
-        """Returns the first job whose need `accepts`.
+    def search(self, accepts: Callable[[SlotRequest], bool]) -> int | None:
+        """Returns the first job whose request passes `accepts`, and is within its user's limit.
 
-        Until `end_search`, `accepts` must keep rejecting a need that it has rejected once.
+        Until `end_search`, `accepts` must keep rejecting a request that it has rejected once.
         """
         while self._root and (head := subqueues.first_accepted(self._root, accepts, self._rejected_heads)):
-            is_allowed = self._limit_of(head.user)
-            test = partial(_both, is_allowed, accepts) if is_allowed else accepts
-            lane = subqueues.first_accepted(self._trees[head.user][head.kind], test, self._rejected)
-            if lane and lane.rank[-1] == head.rank[-1]:
-                return int(head.rank[-1])
-            # The tree's first job is rejected, so that of another may now be ahead.
+            tree = self._trees[head.user][head.kind]
+            subqueue = subqueues.first_accepted(tree, self._within_limit(head.user, accepts), self._rejected)
+            if subqueue and _first_job(subqueue) == _first_job(head):
+                return _first_job(head)
+            # The tree's first job is rejected, so that of another tree may now be ahead.
             self._searched_users[head.user] = None
-            self._rank_head(head, lane)
+            self._rank_head(head, subqueue)
         return None
 
     def set_aside(self, job: Job) -> None:
-        """Leaves out the job, but not the rest of its lane, until `end_search`."""
+        """Leaves out the job, but not the rest of its subqueue, until `end_search`."""
         self._set_aside[job.id] = job
         self._take_out(job)
 
     def skip(self, job: Job) -> None:
-        """Leaves out the job's lane until `end_search`."""
-        lane = self._lanes[job.user, Need.of(job)]
-        self._skipped[lane] = None
-        self._rank_lane(lane)
+        """Leaves out the job's subqueue until `end_search`."""
+        subqueue = self._subqueues[job.user, SlotRequest.for_job(job)]
+        self._skipped[subqueue] = None
+        self._rank_subqueue(subqueue)
 
     def end_search(self) -> list[int]:
-        """Returns the first jobs of some lanes that were rejected, which may be worth parking."""
+        """Puts back what the search left out. Returns the first jobs of rejected subqueues, for `park`."""
         while self._set_aside:
-            self.put(self._set_aside.popitem()[1])
+            _, job = self._set_aside.popitem()
+            self.put(job)
         while self._skipped:
-            self._rank_lane(self._skipped.popitem()[0])
+            subqueue, _ = self._skipped.popitem()
+            self._rank_subqueue(subqueue)
         while self._searched_users:
-            self._rank_user(self._searched_users.popitem()[0])
+            user, _ = self._searched_users.popitem()
+            self._rank_user(user)
+
         rejected, self._rejected = self._rejected, {}
         while self._rejected_heads:
-            if (root := self._tree_of(self._rejected_heads.popitem()[0])) and root.first:
+            head, _ = self._rejected_heads.popitem()
+            root = self._tree_of(head)
+            if root and root.first:
                 rejected[root.first] = None
-        return [first[1] for lane in rejected if (first := lane.jobs.first())]
+        return [job_id for subqueue in rejected if (job_id := subqueue.jobs.first()) is not None]
 
     def park(self, job: Job, causes: Iterable[Hashable]) -> None:
-        """Leaves out the job's lane until `wake` names one of the causes, or a job is put into it."""
-        lane = self._lanes[job.user, Need.of(job)]
-        self._unpark(lane)
-        lane.parked_on = list(causes)
-        for cause in lane.parked_on:
-            self._parked.setdefault(cause, {})[lane] = None
-        self._rank_lane(lane)
+        """Leaves out the job's subqueue until `wake` names one of the causes, or a job is put into it."""
+        subqueue = self._subqueues[job.user, SlotRequest.for_job(job)]
+        self._unpark(subqueue)
+        subqueue.parked_on = list(causes)
+        for cause in subqueue.parked_on:
+            self._parked.setdefault(cause, {})[subqueue] = None
+        self._rank_subqueue(subqueue)
 
     def wake(self, cause: Hashable) -> None:
         if cause in self._parked:
-            for lane in list(self._parked[cause]):
-                self._unpark(lane)
-                self._rank_lane(lane)
+            for subqueue in list(self._parked[cause]):
+                self._unpark(subqueue)
+                self._rank_subqueue(subqueue)
 
     def wake_all(self) -> None:
         for cause in list(self._parked):
             self.wake(cause)
 
     def _take_out(self, job: Job) -> None:
-        key = job.user, Need.of(job)
-        if lane := self._lanes.get(key):
-            lane.jobs.discard(job.id)
-            if lane.jobs:
-                self._rank_lane(lane)
+        key = job.user, SlotRequest.for_job(job)
+        if subqueue := self._subqueues.get(key):
+            subqueue.jobs.discard(job.id)
+            if subqueue.jobs:
+                self._rank_subqueue(subqueue)
                 return
-            del self._lanes[key]
-            self._unpark(lane)
-            self._replace_tree(lane, subqueues.remove(self._tree_of(lane), lane))
+            del self._subqueues[key]
+            self._unpark(subqueue)
+            self._replace_tree(subqueue, subqueues.remove(self._tree_of(subqueue), subqueue))
         self._rank_user(job.user)
 
-    def _tree_of(self, lane: Lane) -> Lane | None:
-        return self._trees.get(lane.user, {}).get(lane.kind)
+    def _tree_of(self, subqueue: Subqueue) -> Subqueue | None:
+        return self._trees.get(subqueue.user, {}).get(subqueue.kind)
 
-    def _replace_tree(self, lane: Lane, root: Lane | None) -> None:
-        """After the lane has entered or left its tree. A new head has no rank yet."""
-        user, kind = key = lane.user, lane.kind
-        if (head := self._heads.get(key)) and not (root and root.bound == head.need):
-            self._root = subqueues.remove(self._root, self._heads.pop(key))
-        if root:
-            self._trees.setdefault(user, {})[kind] = root
-            if key not in self._heads:
-                self._heads[key] = Lane(user, root.bound, kind)
-                self._root = subqueues.insert(self._root, self._heads[key])
+    def _replace_tree(self, subqueue: Subqueue, root: Subqueue | None) -> None:
+        """Stores the root of a tree that the subqueue has entered or left, and replaces its head if the bound moved."""
+        user, kind = subqueue.user, subqueue.kind
+        head = self._heads.get((user, kind))
+        if head and (root is None or root.bound != head.request):
+            self._root = subqueues.remove(self._root, self._heads.pop((user, kind)))
+        if root is None:
+            del self._trees[user][kind]
+            if not self._trees[user]:
+                del self._trees[user]
             return
-        del self._trees[user][kind]
-        if not self._trees[user]:
-            del self._trees[user]
+        self._trees.setdefault(user, {})[kind] = root
+        if (user, kind) not in self._heads:
+            head = self._heads[user, kind] = Subqueue(user, root.bound, kind)  # The caller ranks it.
+            self._root = subqueues.insert(self._root, head)
 
-    def _limit_of(self, user: str) -> Callable[[Need], bool] | None:
-        return partial(self._limits.allows, user) if self._limits and self._limits.ceilings(user) else None
+    def _within_limit(self, user: str, accepts: Callable[[SlotRequest], bool]) -> Callable[[SlotRequest], bool]:
+        """Narrows a test to the requests that the user's limit allows."""
+        limits = self._limits
+        if limits is None or not limits.ceilings(user):
+            return accepts
+        return lambda request: limits.allows(user, request) and accepts(request)
 
-    def _unpark(self, lane: Lane) -> None:
-        while lane.parked_on:
-            del self._parked[cause := lane.parked_on.pop()][lane]
+    def _unpark(self, subqueue: Subqueue) -> None:
+        while subqueue.parked_on:
+            cause = subqueue.parked_on.pop()
+            del self._parked[cause][subqueue]
             if not self._parked[cause]:
                 del self._parked[cause]
 
-    def _rank_in_lane(self, job: Job) -> Rank:
+    def _rank_in_subqueue(self, job: Job) -> Rank:
         return -job.policy.priority, self._reserved.get(job.id, math.inf), job.id
 
     def _with_user(self, user: str, rank: Rank) -> Rank:
         priority, reserved, job_id = rank
         return priority, reserved, self._share_of(user), self._served.get(user, 0), job_id
 
-    def _rank_lane(self, lane: Lane) -> None:
-        first = None if lane.parked_on or lane in self._skipped else lane.jobs.first()
-        if (rank := first[0] if first else ()) != lane.rank:
-            lane.rank = rank
-            subqueues.note_new_rank(self._tree_of(lane), lane)
-        self._rank_user(lane.user)
+    def _rank_subqueue(self, subqueue: Subqueue) -> None:
+        job_id = None if subqueue.parked_on or subqueue in self._skipped else subqueue.jobs.first()
+        rank = () if job_id is None else subqueue.jobs.rank_of(job_id)
+        if rank != subqueue.rank:
+            subqueue.rank = rank
+            subqueues.note_new_rank(self._tree_of(subqueue), subqueue)
+        self._rank_user(subqueue.user)
 
     def _rank_user(self, user: str) -> None:
-        if user in self._trees:
-            is_allowed = self._limit_of(user)
-            for kind, root in self._trees[user].items():
-                first = subqueues.first_accepted(root, is_allowed, {}) if is_allowed else root.first
-                self._rank_head(self._heads[user, kind], first)
+        if user not in self._trees:
+            return
+        limits = self._limits
+        for kind, root in self._trees[user].items():
+            first = root.first
+            if limits and limits.ceilings(user):
+                first = subqueues.first_accepted(root, partial(limits.allows, user), rejected={})
+            self._rank_head(self._heads[user, kind], first)
 
-    def _rank_head(self, head: Lane, first: Lane | None) -> None:
-        if (rank := self._with_user(head.user, first.rank) if first else ()) != head.rank:
+    def _rank_head(self, head: Subqueue, first: Subqueue | None) -> None:
+        rank = self._with_user(head.user, first.rank) if first else ()
+        if rank != head.rank:
             head.rank = rank
             subqueues.note_new_rank(self._root, head)
 
 
-def _both(one: Callable[[Need], bool], other: Callable[[Need], bool], need: Need) -> bool:
-    return one(need) and other(need)
+def _first_job(subqueue: Subqueue) -> int:
+    """Every rank ends with the id of its job."""
+    return int(subqueue.rank[-1])

@@ -33,13 +33,17 @@ class RankedSet(Generic[_Member]):
         if self._ranks.pop(member, None) is not None:
             self._compact()
 
-    def first(self) -> tuple[Rank, _Member] | None:
+    def first(self) -> _Member | None:
+        """The member with the lowest rank."""
         while self._heap:
-            rank, member = entry = self._heap[0]
+            rank, member = self._heap[0]
             if self._ranks.get(member) == rank:
-                return entry
+                return member
             heapq.heappop(self._heap)
         return None
+
+    def rank_of(self, member: _Member) -> Rank:
+        return self._ranks[member]
 
     def _compact(self) -> None:
         if len(self._heap) > 2 * len(self._ranks) + 64:

@@ -5,7 +5,7 @@ Each dispatch makes the reservations afresh, in the order of the queue. These ru
 - A blocked job reserves only what running tasks will not release before it starts. One that waits for a GPU cannot
   start before a task with a GPU ends, so it need not reserve the CPUs which that task frees.
 - A job that must also wait for a blocked job ahead of it reserves only the resource that they compete for.
-- Once two users wait with the same need, only the first reserves, and no job behind them that needs as much or more.
+- Once two users wait with the same request, only the first reserves, and no job behind them that asks for as much.
 - Backfill: a task may use reserved capacity if its time limit ends before the time limits of the running tasks would
   let the blocked job start.
 - A reservation that waits for tasks with no time limit times out. Those tasks are then marked as long-running, and no
@@ -24,10 +24,10 @@ from msgspec.structs import replace
 from batchctl.core.state.capacity import CPUS, GPUS, Amounts, FreeCapacity, Resource, amounts, gang_places
 from batchctl.core.state.ledger import Ledger
 from batchctl.core.state.live import LiveJob, LiveSlot
-from batchctl.core.state.subqueues import Need
+from batchctl.core.state.subqueues import SlotRequest
 from batchctl.spec.spec import MILLI
 
-# How many lanes reserve. Too low lets small jobs delay those further back until they move up; too high slows commits.
+# Too low lets small jobs delay the blocked jobs further back, until those move up. Too high slows commits.
 _MOST_RESERVATIONS = 32
 # After this many, only jobs that do not compete with one ahead still reserve. Or the jobs that wait for one licence
 # would use up the number above, and a large job behind them would starve.
@@ -47,8 +47,8 @@ class Reservation:
         self._ledger = ledger
         self._now = now
 
-    def needs(self, node: str) -> Amounts:
-        """Named resources are counted for the slots on all nodes."""
+    def amounts_on(self, node: str) -> Amounts:
+        """What its slots on the node need. A named resource is counted for its slots on all nodes."""
         policy = self.live.job.policy
         return {
             resource: amount * (policy.min_slots if isinstance(resource, str) else self.slots_on[node])
@@ -63,8 +63,8 @@ class Reservation:
     @cached_property
     def lacking_anywhere(self) -> set[Resource]:
         """The resources of which more would have to be free, on any node that could hold the job."""
-        shape = self.live.job.policy.shape
-        return {one for node in self._ledger.feasible_nodes(shape) for one in self._ledger.free.lacking(node, shape)}
+        ledger, shape = self._ledger, self.live.job.policy.shape
+        return {resource for node in ledger.feasible_nodes(shape) for resource in ledger.free.lacking(node, shape)}
 
     @cached_property
     def blockers(self) -> list[LiveSlot]:
@@ -73,28 +73,30 @@ class Reservation:
 
     @cached_property
     def earliest_start(self) -> float:
-        """When it starts if tasks use up their time limits, and those without one end at once."""
+        """When the job starts if running tasks use up their time limits, and those without one end at once."""
         return self._start(without_limit=self._now)
 
     @cached_property
     def latest_start(self) -> float:
-        """Infinite if it has to wait for a task with no time limit."""
+        """When the job starts at the latest. It is infinite if the job waits for a task with no time limit."""
         return self._start(without_limit=math.inf)
 
     def not_sure_to_be_released(self, node: str, ignoring: Collection[Resource] = ()) -> Amounts:
-        """What it needs on the node, less what the tasks that it waits for will release in any case.
+        """What the job needs on the node, less what the tasks that it waits for will release in any case.
 
-        It is not taken to wait for the resources in `ignoring`.
+        The job is taken not to wait for the resources in `ignoring`.
         """
-        needs = self.needs(node)
-        released = dict.fromkeys(needs, 0)
+        needed = self.amounts_on(node)
+        released = dict.fromkeys(needed, 0)
         for lacking, missing in self.shortfall(self._ledger.free, node).items():
-            holders = [] if lacking in ignoring else list(self._held_with(node, lacking))
-            for resource in needs if holders else ():
+            if lacking in ignoring:
+                continue
+            holders = list(self._held_with(node, lacking))
+            for resource in needed:
                 # At least one holder ends, and so do enough of them to make up for what is missing.
-                least = min(held.get(resource, 0) * max(missing, frees) // frees for held, frees in holders)
-                released[resource] = max(released[resource], least)
-        return {resource: amount - released[resource] for resource, amount in needs.items()}
+                parts = (held.get(resource, 0) * max(missing, frees) // frees for held, frees in holders)
+                released[resource] = max(released[resource], min(parts, default=0))
+        return {resource: amount - released[resource] for resource, amount in needed.items()}
 
     def _held_with(self, node: str, lacking: Resource) -> Iterator[tuple[Mapping[Resource, int], int]]:
         """For each shape that holds `lacking`: what its end frees for sure, and how much of `lacking` at most."""
@@ -105,24 +107,28 @@ class Reservation:
             frees = max(held[lacking], MILLI) if lacking is GPUS else held[lacking]
             if 0 < shape.gpu_milli < MILLI:
                 held = {**held, GPUS: 0}
-            yield held if len(on_node.get(shape, ())) == len(slots) else dict(shape.named), frees
+            if len(on_node.get(shape, ())) != len(slots):  # One on another node frees only named resources here.
+                held = dict(shape.named)
+            yield held, frees
 
     def _shortages(self) -> Iterator[tuple[str, Resource]]:
+        """Each node with each resource that the job lacks there. A named resource comes only with the first node."""
         for position, node in enumerate(self.slots_on):
             for lacking in self.shortfall(self._ledger.free, node):
                 if position == 0 or not isinstance(lacking, str):
                     yield node, lacking
 
     def _blockers(self, node: str, lacking: Resource) -> Iterator[LiveSlot]:
-        return (slot for slot in self._ledger.slots_holding(node, lacking) if not slot.is_resident)
+        return (slot for slot in self._ledger.slots_holding(node, lacking) if not slot.is_unending)
 
     def _start(self, without_limit: float) -> float:
+        """When enough will be free, if tasks end at their time limits, and those that have none at `without_limit`."""
         start = self._now
         for node, lacking in self._shortages():
             ends = {slot: slot.ends_by(self._now) or without_limit for slot in self._blockers(node, lacking)}
             free = self._ledger.free.copy([node])
             for slot in sorted(ends, key=ends.__getitem__):
-                free.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
+                free.give_back(slot.record.node, slot.record.gpus, slot.shape)
                 if lacking not in self.shortfall(free, node):
                     start = max(start, ends[slot])
                     break
@@ -142,54 +148,71 @@ class Reservations:
         self._timeout = timeout
         self._now = now
         self._idle_since: dict[str, float] = {}  # since when each node has had reserved capacity without a break
-        self._timeouts: dict[str, float] = {}  # the longest of the reservations on each node
-        self._was_idle_since = previous._idle_since if previous else {}
-        self._had_nodes = {_lane_of(one.live): one.slots_on for one in previous.made} if previous else {}
-        self._needs: dict[Need, bool] = {}  # those that have reserved, with whether another user has come with it
-        self._freed_nodes, ledger.freed_nodes = ledger.freed_nodes, {}
+        self._timeouts: dict[str, float] = {}  # the longest timeout of the reservations on each node
+        self._requests: dict[SlotRequest, bool] = {}  # those that have reserved; True once a second user has the same
+
+        self._was_idle_since: dict[str, float] = {}
+        self._had_nodes: dict[tuple[str, SlotRequest], dict[str, int]] = {}
+        if previous:
+            self._was_idle_since = previous._idle_since
+            self._had_nodes = {_subqueue_of(made.live): made.slots_on for made in previous.made}
+        self._freed_nodes = ledger.freed_nodes
+        ledger.freed_nodes = {}
 
     def renewed(self, now: float) -> "Reservations":
+        """The empty reservations of the next dispatch."""
         return Reservations(self._ledger, self._timeout, now, self)
 
     @property
     def next_timeout(self) -> float | None:
-        return min((one.times_out_at for one in self.made if self._now < one.times_out_at < math.inf), default=None)
+        return min((made.times_out_at for made in self.made if self._now < made.times_out_at < math.inf), default=None)
 
-    def on_started(self, live: LiveJob, node: str) -> None:
-        live.first_timeout_at, live.times_overtaken = None, 0
-        if self._had_nodes and node in self._had_nodes.get(lane := _lane_of(live), ()):
-            del self._had_nodes[lane]
+    def note_started(self, live: LiveJob, node: str) -> None:
+        """Resets the job's timeouts, and forgets the nodes that it had reserved if it has started on one of them."""
+        live.first_timeout_at = None
+        live.times_overtaken = 0
+        if self._had_nodes and node in self._had_nodes.get(_subqueue_of(live), ()):
+            del self._had_nodes[_subqueue_of(live)]
 
-    def could_reserve(self, need: Need) -> bool:
-        """Whether the need is expected to be met when tasks end, and the limit on reservations is not reached."""
+    def could_reserve(self, request: SlotRequest) -> bool:
+        """Whether the request is expected to fit once tasks end, and the limit on reservations is not reached."""
         if len(self.made) >= _MOST_RESERVATIONS:
             return False
-        if any(is_repeated and need.is_at_least(other) for other, is_repeated in self._needs.items()):
+        if any(is_repeated and request.is_at_least(other) for other, is_repeated in self._requests.items()):
             return False
         capacity = self._ledger.reservable if len(self.made) < _MOST_IF_COMPETING else self._uncontested
-        return capacity.holds(need.shape, need.slots)
+        return capacity.holds(request.shape, request.slots)
 
     def reserve(self, live: LiveJob) -> Reservation | None:
-        """None if the job needs more than is expected to become free."""
-        if (need := Need.of(live.job)) in self._needs and not need.job_id:
-            self._needs[need] = True
-        if not self.could_reserve(need):
+        """Reserves for the job's next slot. Returns None if the job needs more than is expected to become free."""
+        request = SlotRequest.for_job(live.job)
+        if request in self._requests and not request.job_id:
+            self._requests[request] = True
+        if not self.could_reserve(request):
             return None
         while reservation := self._choose_nodes(live):
             reservation.withheld = dict(self._to_withhold(reservation))
-            if not reservation.withheld or not self._time_out(reservation):
-                self._add(reservation)
-                self._needs[need] = False
-                break
-        return reservation
+            if reservation.withheld and self._time_out(reservation):
+                continue  # The tasks that it waited for now count as long-running, so it needs other nodes.
+            self._add(reservation)
+            self._requests[request] = False
+            return reservation
+        return None
 
     def promise(self, live: LiveJob, slots_on: dict[str, int], future: FreeCapacity) -> None:
         """Reserves for a job that starts once some stopped tasks have gone. `future` is what is free after that."""
-        reservation, shape = Reservation(self._ledger, live, slots_on, self._now), live.job.policy.shape
-        reservation.is_promised, reservation.earliest_start, reservation.latest_start = True, self._now, math.inf
+        shape = live.job.policy.shape
+        reservation = Reservation(self._ledger, live, slots_on, self._now)
+        reservation.is_promised = True
+        reservation.earliest_start = self._now
+        reservation.latest_start = math.inf
         for node in slots_on:
-            excess = ((one, self.available.amount(node, one) - future.amount(node, one)) for one in amounts(shape))
-            if withheld := {one: amount for one, amount in excess if amount > 0}:
+            withheld: Amounts = {}
+            for resource in amounts(shape):
+                excess = self.available.amount(node, resource) - future.amount(node, resource)
+                if excess > 0:
+                    withheld[resource] = excess
+            if withheld:
                 reservation.withheld[node] = withheld
                 self.available.withhold(node, withheld, shape)
         self.made.append(reservation)
@@ -198,20 +221,29 @@ class Reservations:
         """What a task with this time limit may use. None if that is no more than `available`."""
         if time_limit == math.inf:
             return None
-        starts: dict[tuple[bool, str], float] = {}  # by node or named resource, with which of the two it is
-        for one in self.made:
-            for node, withheld in one.withheld.items() if one.withheld and one.blockers else ():
+        # When each node and each named resource is first needed by a job that has reserved some of it.
+        nodes_needed_at: dict[str, float] = {}
+        named_needed_at: dict[str, float] = {}
+        for made in self.made:
+            if not (made.withheld and made.blockers):
+                continue
+            for node, withheld in made.withheld.items():
                 for resource in withheld:
-                    key = (True, resource) if isinstance(resource, str) else (False, node)
-                    starts[key] = min(starts.get(key, math.inf), one.earliest_start)
-        if not (usable := [key for key, start in starts.items() if self._now + time_limit <= start]):
+                    if isinstance(resource, str):
+                        named_needed_at[resource] = min(named_needed_at.get(resource, math.inf), made.earliest_start)
+                    else:
+                        nodes_needed_at[node] = min(nodes_needed_at.get(node, math.inf), made.earliest_start)
+
+        end = self._now + time_limit
+        nodes = [node for node, time in nodes_needed_at.items() if end <= time]
+        names = [name for name, time in named_needed_at.items() if end <= time]
+        if not nodes and not names:
             return None
         capacity, free = self.available.copy(), self._ledger.free
-        for is_named, name in usable:
-            if is_named:
-                capacity.named[name] = free.named[name]
-            else:
-                capacity.put(name, free.nodes[name])
+        for node in nodes:
+            capacity.put(node, free.nodes[node])
+        for name in names:
+            capacity.named[name] = free.named[name]
         return capacity
 
     @cached_property
@@ -225,17 +257,18 @@ class Reservations:
 
     def _node_for_task(self, live: LiveJob, capacity: FreeCapacity) -> Reservation | None:
         shape, free = live.job.policy.shape, self.available.nodes
-        needs = amounts(shape)
+        needed = amounts(shape)
 
         def is_usable(node: str) -> bool:
             return node in capacity.open and capacity.fits(node, shape) and live.may_use(node)
 
         def part_missing(node: str) -> float:
-            return max((amount / needs[one] for one, amount in free[node].shortfall(shape).items()), default=0)
+            missing = free[node].shortfall(shape)
+            return max((amount / needed[resource] for resource, amount in missing.items()), default=0)
 
         # The node of the last dispatch wins ties, or backfill would drive the job away from it. Only a node on which
         # something was freed since can have become a better choice.
-        nodes = [node for node in self._had_nodes.get(_lane_of(live), ()) if is_usable(node)]
+        nodes = [node for node in self._had_nodes.get(_subqueue_of(live), ()) if is_usable(node)]
         candidates = self.available.open_to(shape)
         if nodes:
             candidates = [node for node in self._freed_nodes if node in candidates and node not in nodes]
@@ -247,7 +280,8 @@ class Reservations:
         return choices[0] if choices else None
 
     def _nodes_for_gang(self, live: LiveJob, capacity: FreeCapacity) -> Reservation | None:
-        policy, had, free = live.job.policy, self._had_nodes.get(_lane_of(live), {}), self.available.nodes
+        policy, free = live.job.policy, self.available.nodes
+        had = self._had_nodes.get(_subqueue_of(live), {})
         nodes = sorted(capacity.open_to(policy.shape), key=lambda node: (node not in had, -free[node].cpu_milli))
         enough = islice((node for node in nodes if capacity.fits(node, policy.shape)), policy.task_count)
         places = gang_places(capacity.copy(enough), replace(policy, placement=None))
@@ -256,22 +290,27 @@ class Reservations:
         return Reservation(self._ledger, live, Counter(place.node for place in places), self._now)
 
     def _to_withhold(self, reservation: Reservation) -> Iterator[tuple[str, Amounts]]:
-        """What to keep from other jobs on each of its nodes."""
-        available, free, nodes = self.available, self._ledger.free, reservation.slots_on
-        contested = {one for node in nodes if self.made for one in reservation.shortfall(self._uncontested, node)}
-        needed = amounts(reservation.live.job.policy.shape)
-        for position, node in enumerate(nodes):
-            # Nothing can start on a node without a free CPU. Named resources are withheld once.
-            resources = [
-                one
-                for one in needed
-                if (position == 0 if isinstance(one, str) else node in available.open)
-                if available.amount(node, one) and (one in contested or not contested)
-            ]
-            wanted = reservation.not_sure_to_be_released(node) if resources else {}
-            for one in resources if contested else ():  # It starts after the job ahead, and can use the same capacity.
-                wanted[one] -= free.amount(node, one) - available.amount(node, one)
-            if withheld := {one: wanted[one] for one in resources if wanted[one] > 0}:
+        """What to keep from other jobs on each of the reservation's nodes."""
+        available, free = self.available, self._ledger.free
+        contested: set[Resource] = set()  # the resources for which it competes with a blocked job ahead
+        if self.made:
+            for node in reservation.slots_on:
+                contested.update(reservation.shortfall(self._uncontested, node))
+
+        for position, node in enumerate(reservation.slots_on):
+            resources = []
+            for resource in amounts(reservation.live.job.policy.shape):
+                # A named resource is withheld only once, and nothing can start on a node that has no free CPU.
+                is_exposed = position == 0 if isinstance(resource, str) else node in available.open
+                if is_exposed and available.amount(node, resource) and (resource in contested or not contested):
+                    resources.append(resource)
+            if not resources:
+                continue
+            wanted = reservation.not_sure_to_be_released(node)
+            if contested:  # It starts after the job ahead, and can use the capacity that this one has reserved.
+                for resource in resources:
+                    wanted[resource] -= free.amount(node, resource) - available.amount(node, resource)
+            if withheld := {resource: wanted[resource] for resource in resources if wanted[resource] > 0}:
                 yield node, withheld
 
     def _time_out(self, reservation: Reservation) -> bool:
@@ -309,13 +348,17 @@ class Reservations:
     def _add(self, reservation: Reservation) -> None:
         shape = reservation.live.job.policy.shape
         for position, node in enumerate(reservation.slots_on):
-            needs, lacking = reservation.needs(node), reservation.shortfall(self.available, node)
-            awaited = {one: needs[one] for one in lacking if position == 0 or not isinstance(one, str)}
+            needed = reservation.amounts_on(node)
+            awaited = {
+                resource: needed[resource]
+                for resource in reservation.shortfall(self.available, node)
+                if position == 0 or not isinstance(resource, str)
+            }
             self._uncontested.withhold(node, awaited, shape)
         for node, withheld in reservation.withheld.items():
             self.available.withhold(node, withheld, shape)
         self.made.append(reservation)
 
 
-def _lane_of(live: LiveJob) -> tuple[str, Need]:
-    return live.job.user, Need.of(live.job)
+def _subqueue_of(live: LiveJob) -> tuple[str, SlotRequest]:
+    return live.job.user, SlotRequest.for_job(live.job)

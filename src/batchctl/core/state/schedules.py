@@ -1,26 +1,24 @@
 """The schedules in memory, in the order in which they are due, and the live jobs that each has made."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from batchctl.core.model.declared import Schedule
 from batchctl.core.model.records import Job
 from batchctl.core.state.ranked_set import RankedSet
 from batchctl.errors import NotFound, quoted
 
-# The ids of a schedule's live jobs, oldest first, by the id of their pipeline or else by their own.
+# A run is the live jobs of one fire. Its key is the id of its pipeline, or of its only job. The oldest run is first.
 Runs = Mapping[int, Sequence[int]]
 
 
 class LiveSchedules:
-    def __init__(self, schedules: Iterable[Schedule]) -> None:
-        self.by_name: dict[str, Schedule] = {}
+    def __init__(self, by_name: Mapping[str, Schedule]) -> None:
+        self.by_name = by_name  # `State` keeps it up to date.
         self.firing_since: float | None = None  # None while this server starts no tasks
         self.postponed: dict[str, Schedule] = {}  # due, but left out of `first` until they are `put` again
         self._due: RankedSet[str] = RankedSet()
-        # By user too: another may take the name of a removed schedule whose jobs still run.
+        # By user and name, because another user may take the name of a removed schedule whose jobs still run.
         self._runs: dict[tuple[str, str], dict[int, list[int]]] = {}
-        for schedule in schedules:
-            self.put(schedule)
 
     def named(self, name: str) -> Schedule:
         if name not in self.by_name:
@@ -28,7 +26,6 @@ class LiveSchedules:
         return self.by_name[name]
 
     def put(self, schedule: Schedule) -> None:
-        self.by_name[schedule.name] = schedule
         self.postponed.pop(schedule.name, None)
         if schedule.next_time is None:
             self._due.discard(schedule.name)
@@ -41,36 +38,38 @@ class LiveSchedules:
 
     def remove(self, name: str) -> None:
         self.postponed.pop(name, None)
-        del self.by_name[name]
         self._due.discard(name)
 
     def first(self) -> Schedule | None:
-        """The one that fires next."""
-        first = self._due.first() if self.firing_since is not None else None
-        return self.by_name[first[1]] if first else None
+        """The schedule that fires next. None while the server fires none."""
+        name = self._due.first()
+        if name is None or self.firing_since is None:
+            return None
+        return self.by_name[name]
 
     def runs_of(self, schedule: Schedule) -> Runs:
         return self._runs.get((schedule.user, schedule.name), {})
 
-    def add_job(self, job: Job) -> int | None:
-        """Returns the oldest of the schedule's live runs, if the job has to wait for it."""
+    def add_job(self, job: Job) -> None:
         runs = self._runs.setdefault(_key_of(job), {})
         runs.setdefault(_run_of(job), []).append(job.id)
-        return self.run_ahead_of(job)
 
     def run_ahead_of(self, job: Job) -> int | None:
+        """The oldest live run of the job's schedule, if the job has to wait for it."""
         oldest = next(iter(self._runs[_key_of(job)]))
         return oldest if job.policy.takes_turns and oldest != _run_of(job) else None
 
     def remove_job(self, job: Job) -> Sequence[int]:
-        """Returns the jobs whose turn it is now."""
+        """If the job was the last of its run, returns the jobs of the run that is now the oldest."""
         runs = self._runs[_key_of(job)]
-        runs[_run_of(job)].remove(job.id)
-        if not runs[_run_of(job)]:
-            del runs[_run_of(job)]
+        run = runs[_run_of(job)]
+        run.remove(job.id)
+        if run:
+            return ()
+        del runs[_run_of(job)]
         if not runs:
             del self._runs[_key_of(job)]
-        return () if _run_of(job) in runs else next(iter(runs.values()), ())
+        return next(iter(runs.values()), ())
 
 
 def _key_of(job: Job) -> tuple[str, str]:

@@ -22,15 +22,15 @@ def qualified(name: str, pipeline_id: int | None) -> str:
 
 class LiveService(Struct, eq=False):
     record: Service
-    addresses: Sequence[str] = ()  # those that new tasks may get
+    addresses: Sequence[str] = ()  # of the ready replicas, which new tasks may get
     retiring: Sequence[AttemptId] = ()  # the replicas that are stopped as soon as no task uses them
     jobs: dict[int, None] = {}  # the unfinished jobs that need it
-    active: dict[int, None] = {}  # of those, the ones that run tasks or would start some
+    active: dict[int, None] = {}  # those of them that run tasks, or would if it were ready
     members: dict[int, None] = {}  # the unfinished jobs of its pipeline
-    has_failed_member: bool = False  # since the controller last looked
+    has_failed_member: bool = False  # One of those has failed since the controller last ran.
     tasks: dict[AttemptId, str] = {}  # the attempts on nodes that have one of its addresses
-    load: Counter[str] = field(default_factory=Counter)  # how many of those each address has
-    turn: int = 0
+    load: Counter[str] = field(default_factory=Counter)  # how many of those attempts each address has
+    turn: int = 0  # the position in `addresses` that wins a tie
 
     @property
     def may_sleep(self) -> bool:
@@ -42,12 +42,12 @@ class LiveService(Struct, eq=False):
         return self.record.is_up and (bool(self.active) or self.record.idle_timeout is None)
 
     def next_address(self) -> str:
-        """The one with the fewest tasks. Equals take turns, or one task at a time would always get the first."""
+        """The address with the fewest tasks. Equal ones take turns, or a lone task would always get the first."""
         self.turn = (self.turn + 1) % len(self.addresses)
         return min([*self.addresses[self.turn :], *self.addresses[: self.turn]], key=self.load.__getitem__)
 
     def note_attempt(self, attempt_id: AttemptId, address: str | None) -> None:
-        """The address is None for an attempt that is on no node."""
+        """Records which address the attempt uses, or with None that it no longer uses any."""
         if old := self.tasks.pop(attempt_id, None):
             self.load[old] -= 1
             if not self.load[old]:
@@ -58,14 +58,12 @@ class LiveService(Struct, eq=False):
 
 
 class LiveServices:
-    """`State` tells it of each change to a job or an attempt that concerns a service."""
+    """All services. `State` reports to it each change to a job that needs one, or that is in a pipeline."""
 
-    def __init__(self, records: Iterable[Service]) -> None:
+    def __init__(self) -> None:
         self.changed: dict[str, None] = {}  # the services whose records or jobs have changed since the controller ran
         self._by_name: dict[str, LiveService] = {}
         self._by_pipeline: dict[int, list[LiveService]] = {}
-        for record in records:
-            self.put(record)
 
     def __iter__(self) -> Iterator[LiveService]:
         return iter(self._by_name.values())
@@ -77,21 +75,23 @@ class LiveServices:
         return self._by_name.get(name)
 
     def named(self, name: str) -> LiveService:
-        """For users, who may leave out the pipeline's id."""
+        """Looks up a name from a user. Without a pipeline's id, it may mean the newest pipeline's service."""
         if service := self.get(name):
             return service
-        if alike := [one for one in self if one.record.name == qualified(name, one.record.pipeline_id)]:
-            return max(alike, key=lambda one: one.record.created_at)
-        raise unknown_service(name)
+        matches = [service for service in self if service.record.name == qualified(name, service.record.pipeline_id)]
+        if not matches:
+            raise unknown_service(name)
+        return max(matches, key=lambda service: service.record.created_at)
 
-    def find_need(self, name: str, policy: Policy) -> LiveService | None:
-        """A service of the job's pipeline comes before one that belongs to none."""
-        own = policy.membership and self.get(qualified(name, policy.membership.pipeline_id))
-        return own or self.get(name)
+    def find_for_job(self, name: str, policy: Policy) -> LiveService | None:
+        """Looks up a name in a job's `needs`: first in the job's pipeline, and then outside any."""
+        if policy.membership and (own := self.get(qualified(name, policy.membership.pipeline_id))):
+            return own
+        return self.get(name)
 
     def needed_by(self, policy: Policy) -> tuple[LiveService, ...]:
-        """Only a job that is being stopped can need a service that is gone."""
-        return tuple(filter(None, (self.find_need(name, policy) for name in policy.needs)))
+        """It leaves out a service that is gone, which only a job that is being stopped can need."""
+        return tuple(service for name in policy.needs if (service := self.find_for_job(name, policy)))
 
     def put(self, record: Service) -> None:
         self.changed[record.name] = None
@@ -102,31 +102,39 @@ class LiveServices:
         if record.pipeline_id:
             self._by_pipeline.setdefault(record.pipeline_id, []).append(service)
 
-    def remove(self, name: str) -> Service:
+    def remove(self, name: str) -> None:
         service = self._by_name.pop(name)
-        self.changed |= {one.record.name: None for one in self if one.active}  # They may have waited for its capacity.
+        for other in self:
+            if other.active:  # It may have waited for the capacity of the one that goes.
+                self.changed[other.record.name] = None
         if pipeline_id := service.record.pipeline_id:
             self._by_pipeline[pipeline_id].remove(service)
             if not self._by_pipeline[pipeline_id]:
                 del self._by_pipeline[pipeline_id]
-        return service.record
 
-    def note_job(self, job: Job, needs: Iterable[LiveService], *, is_active: bool) -> None:
+    def note_job(self, job: Job, needed: Iterable[LiveService], *, is_active: bool) -> None:
+        """Updates the services that the job needs, and those of its pipeline."""
         is_live = not job.state.is_final
-        for service in needs:
+        for service in needed:
             _mark(service.jobs, job.id, is_live)
             _mark(service.active, job.id, is_live and is_active)
             self.changed[service.record.name] = None
-        for service in self._by_pipeline.get(job.policy.membership.pipeline_id, ()) if job.policy.membership else ():
-            if not is_live or job.id not in service.members:
-                _mark(service.members, job.id, is_live)
-                service.has_failed_member |= not (is_live or job.state is JobState.SUCCEEDED or job.is_unneeded)
-                self.changed[service.record.name] = None
+        if job.policy.membership is None:
+            return
+        for service in self._by_pipeline.get(job.policy.membership.pipeline_id, ()):
+            if is_live and job.id in service.members:
+                continue
+            _mark(service.members, job.id, is_live)
+            if not is_live and job.state is not JobState.SUCCEEDED and not job.is_unneeded:
+                service.has_failed_member = True
+            self.changed[service.record.name] = None
 
 
-def note_attempt(needs: Iterable[LiveService], attempt: Attempt) -> None:
-    addresses = iter((attempt.endpoints or "").split() if attempt.state.is_on_node else ())
-    for service in needs:
+def note_attempt(needed: Iterable[LiveService], attempt: Attempt) -> None:
+    """Counts an attempt that is on a node against the addresses that it got, and releases them once it has left."""
+    endpoints = attempt.endpoints if attempt.state.is_on_node else None
+    addresses = iter(endpoints.split() if endpoints else ())
+    for service in needed:
         service.note_attempt(attempt.id, next(addresses, None))
 
 

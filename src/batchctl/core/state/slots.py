@@ -13,7 +13,7 @@ class Slots:
     def __init__(self, ledger: Ledger, fair_share: FairShare) -> None:
         self.next_number = 0
         self.by_node: dict[str, dict[LiveSlot, None]] = {}
-        self.by_worker: dict[AttemptId, LiveSlot] = {}  # those inside a pool's worker
+        self.by_worker: dict[AttemptId, LiveSlot] = {}  # the slot inside each busy worker of a pool
         self.workers_held: Counter[str] = Counter()  # by user
         self.shared: dict[LiveSlot, Workload] = {}  # those into which other jobs may be prefetched
         self._by_record: dict[Slot, LiveSlot] = {}
@@ -27,7 +27,7 @@ class Slots:
         return self._by_record[record]
 
     def append(self, record: Slot, live: LiveJob, attempt: Attempt) -> LiveSlot:
-        """An attempt that is in the slot already keeps its place."""
+        """Puts the attempt at the end of the slot, and opens that if need be. One that is in it keeps its place."""
         slot = self._by_record.get(record) or self._open(record, live, attempt.assigned_at or 0)
         slot.queue[attempt.id] = live
         return slot
@@ -39,7 +39,8 @@ class Slots:
 
     def _open(self, record: Slot, live: LiveJob, now: float) -> LiveSlot:
         job = live.job
-        slot = self._by_record[record] = LiveSlot(record, job.policy.shape, job.user, job.replicas is not None, now)
+        slot = LiveSlot(record, job.policy.shape, job.user, has_replica=job.replicas is not None, used_since=now)
+        self._by_record[record] = slot
         self.next_number = max(self.next_number, record.number + 1)
         self.by_node.setdefault(record.node, {})[slot] = None
         if record.worker:
