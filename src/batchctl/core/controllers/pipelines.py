@@ -74,6 +74,8 @@ class Pipeline(Struct, frozen=True):
             deleted=tuple(member for member in members.values() if member.job.id in gone),
         )
 
+    of = from_jobs
+
     @property
     def state(self) -> JobState:
         jobs = [member.job for member in (*self.members, *self.deleted) if not member.is_unneeded]
