@@ -8,7 +8,7 @@ from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
 from batchctl.app.principals import own_user
 from batchctl.app.workloads.schedules import Work
-from batchctl.core.principal import Account, Principal, Role
+from batchctl.core.model.principal import Account, Principal, Role
 from batchctl.errors import Unauthenticated, WrongState
 from batchctl.home import Home
 from batchctl.spec.schedules import ScheduleRules, Timing
