@@ -1,7 +1,7 @@
 """Checks and commits new jobs. `Submissions.submit` is the path of an ordinary job, and the place to start reading.
 
-The locks and pins that are taken here must last until the commit. They do so even if the caller hangs up, because
-`CommitLoop.apply` lets a cancellation through only once its change is on disk.
+A submission takes locks, and *pins* its uploaded files so that they are not removed as unused. Both must last until the
+commit. They do even if the caller hangs up: `CommitLoop.apply` lets a cancellation through only after its commit.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +48,8 @@ class Submissions:
     ) -> int:
         """Returns the id of the new job once it is on disk. A repeated request gets the id of its first job.
 
-        `on_created` is called with the new id, and may add rows to the same commit.
+        `lists` holds the inputs and variables of the job's tasks, if it has any. `on_created` is called with the new
+        id, and may add rows to the same commit.
         """
         self.admission.check(submission, by)
         async with (
@@ -58,7 +59,7 @@ class Submissions:
             if earlier_id is not None:
                 self.request_ids.check_is_repeat(submission, earlier_id)
                 return earlier_id
-            same_named = await self._singletons.check([submission], until_commit)
+            same_named = await self._singletons.check([submission], until_commit)  # Empty for most jobs.
             submission = await self._prepare(submission, lists, by, until_commit)
 
             def change(state: State, now: float) -> int:
