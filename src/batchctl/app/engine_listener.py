@@ -8,7 +8,7 @@ from batchctl.app.jobs.log_recorder import LogRecorder
 from batchctl.core.model.cluster import Cluster, Demand
 from batchctl.core.model.records import AttemptId
 from batchctl.core.model.reports import Adopted, Printed, Report
-from batchctl.core.scheduler.dispatch import demand
+from batchctl.core.scheduler.blocked_jobs import demand
 from batchctl.engines.gateway import Answerer
 
 

@@ -151,7 +151,7 @@ def _busiest_first(load: Load) -> tuple[object, ...]:
 def _so_far(running: Running, now: float) -> Usage:
     sample = running.sample
     attempt = replace(running.attempt, ended_at=now, cpu_time=sample.get("cpu_time"), peak_memory=sample.get("memory"))
-    return accounting.of_attempts(running.job, [attempt])
+    return accounting.usage_of_attempts(running.job, [attempt])
 
 
 def _grouped(entries: Iterable[Entry], span: Span) -> list[Group]:

@@ -79,7 +79,7 @@ class Pipelines:
             by.check_may_read(view.job)
         # Read second, so that a job which is deleted meanwhile is found at least once.
         deleted = await self._jobs.deleted_from_pipeline(pipeline_id)
-        pipeline = Pipeline.of(pipeline_id, (view.job for view in jobs.values()), [job for job, _ in deleted])
+        pipeline = Pipeline.from_jobs(pipeline_id, (view.job for view in jobs.values()), [job for job, _ in deleted])
         return PipelineView(pipeline, jobs, {job.id: name for job, name in deleted})
 
     async def cancel(self, job_id: int, by: Principal) -> list[int]:
