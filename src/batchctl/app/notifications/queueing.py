@@ -116,7 +116,7 @@ def _if_ended(pipeline_id: int, decision: Decision, reader: Reader) -> Pipeline 
         return None
     stored = {view.job.id: view.job for view in reader.views(JobFilter(pipeline_id=pipeline_id), LARGEST_INTEGER)}
     deleted = [job for job, _ in reader.deleted.of_pipeline(pipeline_id)]
-    pipeline = Pipeline.of(pipeline_id, (stored | changed).values(), deleted)
+    pipeline = Pipeline.from_jobs(pipeline_id, (stored | changed).values(), deleted)
     return pipeline if pipeline.state.is_final else None
 
 

@@ -110,7 +110,7 @@ class Schedules:
 
         def create(state: State, prepared: Sequence[Submission], now: float) -> None:
             self._tokens.check_not_revoked(token_hash)  # A revocation pauses only the schedules that exist by then.
-            schedules.on_create(state, rules, Templates.of(prepared, templates.service_rules), now)
+            schedules.on_create(state, rules, Templates.from_submissions(prepared, templates.service_rules), now)
 
         async with self._request_ids.lock(request_id, by.user) as earlier_id:
             if earlier_id is None:
@@ -172,12 +172,14 @@ class Schedules:
         """Adds the state of the fire's job or pipeline. Call it off the event loop."""
         if fire.job_count > 1:  # Retries add jobs to a pipeline, and take the place of those that failed.
             jobs = [view.job for view in self._reader.views(JobFilter(pipeline_id=fire.first_job_id), sys.maxsize)]
-            return FireView(fire, Pipeline.of(fire.first_job_id, jobs).state if jobs else None)
+            return FireView(fire, Pipeline.from_jobs(fire.first_job_id, jobs).state if jobs else None)
         found = self._reader.jobs(fire.job_ids) if fire.job_ids else ()
         return FireView(fire, next((job.state for job in found), None))
 
     def _stored_templates(self, schedule: Schedule) -> Templates:
-        return Templates.of(list(map(self._job_cache.submission, schedule.template_ids)), schedule.services)
+        return Templates.from_submissions(
+            list(map(self._job_cache.submission, schedule.template_ids)), schedule.services
+        )
 
     async def _update_with_work(
         self, schedule: Schedule, rules: ScheduleRules, change: Work | Callable[[JobSpec], JobSpec], by: Principal
@@ -193,7 +195,7 @@ class Schedules:
             lists = {}
 
         def update(state: State, prepared: Sequence[Submission], now: float) -> None:
-            schedules.on_update(state, rules, Templates.of(prepared, templates.service_rules), by, now)
+            schedules.on_update(state, rules, Templates.from_submissions(prepared, templates.service_rules), by, now)
 
         await self._submissions.commit(templates.submissions, lists, by, update)
 
