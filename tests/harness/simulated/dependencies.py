@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from batchctl.core.inputs import jobs, submit
 from batchctl.core.model.transitions import JobState, TaskState
-from batchctl.core.state.state import Intake
+from batchctl.core.state.state import Lookups
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import Condition, Dependency, JobSpec, Policy, Submission
 from harness.simulated import promises
@@ -30,7 +30,7 @@ class DependencySimulation(Simulation):
 
     def new_state(self):
         state = super().new_state()
-        state.intake = Intake(self.store.submissions.__getitem__, self.attempts_of)
+        state.lookups = Lookups(self.store.submissions.__getitem__, self.attempts_of)
         return state
 
     def attempts_of(self, job_id, only):

@@ -9,10 +9,10 @@ from batchctl import cron
 from batchctl.core.controllers import schedules
 from batchctl.core.controllers.schedules import Templates
 from batchctl.core.inputs import submit
-from batchctl.core.model.declared import FireOutcome
+from batchctl.core.model.declared import FireOutcome, Schedule
 from batchctl.core.model.records import JobKind
 from batchctl.core.model.transitions import JobState
-from batchctl.core.state.state import Intake
+from batchctl.core.state.state import Lookups
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import ENDED_JOB_VARIABLE, SCHEDULED_TIME_VARIABLE, JobSpec, Policy, Submission
 from harness.simulated.cluster import ADMIN
@@ -25,8 +25,12 @@ NAMES = ("x", "y")
 class ScheduleStore(Store):
     def __init__(self):
         super().__init__()
-        self.schedules, self.templates = {}, {}
+        self.templates = {}
         self.fires = defaultdict(dict)  # by schedule and number
+
+    @property
+    def schedules(self):
+        return self.all_of(Schedule)
 
     def commit(self, decision):
         for job in [job for job in decision.jobs.values() if job.kind is JobKind.SCHEDULE]:
@@ -34,15 +38,13 @@ class ScheduleStore(Store):
             self.templates[job.id] = decision.submissions.pop(job.id)
         super().commit(decision)
         self.submissions |= {n: replace(self.submissions[n], spec=spec) for n, spec in decision.specs.items()}
-        self.schedules = {n: one for n, one in (self.schedules | decision.schedules).items() if one}
         for schedule_id, fire in decision.fires:
             self.fires[schedule_id][fire.number] = fire
         made = [n for n, one in decision.submissions.items() if one.spec.policy.schedule]
         assert made == [n for _, fire in decision.fires for n in fire.job_ids], "a fire is not in its job's commit"
 
     def live_records(self):
-        records = replace(super().live_records(), last_internal_id=min([0, *self.templates]))
-        return replace(records, schedules=list(self.schedules.values()))
+        return replace(super().live_records(), last_internal_id=min([0, *self.templates]))
 
     def submission(self, job_id):
         return self.templates.get(job_id) or self.submissions[job_id]
@@ -52,7 +54,7 @@ class ScheduleSimulation(Simulation):
     def __init__(self, seed):
         super().__init__(seed)
         self.store = ScheduleStore()
-        self.state.intake = Intake(self.store.submission)
+        self.state.lookups = Lookups(self.store.submission)
         self.ever_paused = set()
 
     def moves(self):
@@ -120,7 +122,7 @@ class ScheduleSimulation(Simulation):
 
     def crash(self):
         super().crash()
-        self.state.intake = Intake(self.store.submission)
+        self.state.lookups = Lookups(self.store.submission)
 
     def check_starts(self, decision):
         super().check_starts(decision)

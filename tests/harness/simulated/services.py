@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from batchctl.core.controllers import pipelines, service_requests
 from batchctl.core.inputs import execs, needed_services
-from batchctl.core.model.declared import NewService
+from batchctl.core.model.declared import NewService, Service
 from batchctl.core.model.events import ServiceEvent
 from batchctl.core.model.records import Failure, FailureKind, JobKind
 from batchctl.core.model.reports import Ended, Probed
@@ -18,16 +18,12 @@ CRASH = Failure(FailureKind.EXIT_CODE, "crashed")
 
 
 class ServiceStore(Store):
-    def __init__(self):
-        super().__init__()
-        self.services = {}
+    @property
+    def services(self):
+        return self.all_of(Service)
 
     def commit(self, decision):
-        self.services = {name: one for name, one in (self.services | decision.services).items() if one}
         super().commit(replace(decision, events=[one for one in decision.events if not isinstance(one, ServiceEvent)]))
-
-    def live_records(self):
-        return replace(super().live_records(), services=list(self.services.values()))
 
     def replicas_of(self, name):
         job_ids = {revision.job_id for revision in self.services[name].revisions}

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
+from batchctl.core.model.declared import Pool
 from batchctl.core.model.events import JobEvent, PoolEvent, PoolEventType
 from batchctl.core.model.transitions import TaskState
 from batchctl.core.state.state import LiveRecords
@@ -19,9 +20,16 @@ class Store:
         self.prefetched_jobs = {}
         self.totals, self.drains = {"licence": LICENCES}, {}
         self.job_states, self.task_states = {}, defaultdict(dict)  # from the events alone
-        self.pools = {}
+        self.declared = {}
         self.limits, self.recent_use = {}, {}
         self.pool_sizes = {}  # likewise, and 0 unless it is up
+
+    @property
+    def pools(self):
+        return self.all_of(Pool)
+
+    def all_of(self, kind):
+        return {record.key: record for record in self.declared.values() if isinstance(record, kind)}
 
     def commit(self, decision):
         for records, new in ((self.jobs, decision.jobs), (self.attempts, decision.attempts)):
@@ -33,7 +41,7 @@ class Store:
             n: slot for n, slot in (self.prefetched_jobs | decision.prefetched_jobs).items() if slot
         }
         self.submissions |= decision.submissions
-        self.pools = {job_id: pool for job_id, pool in (self.pools | decision.pools).items() if pool}
+        self.declared = {key: record for key, record in (self.declared | decision.declared).items() if record}
         self.totals |= decision.totals
         self.limits = {user: limit for user, limit in (self.limits | decision.limits).items() if limit}
         self.recent_use |= decision.recent_use
@@ -46,7 +54,7 @@ class Store:
                 self.pool_sizes[event.job_id] = event.size if event.type in UP else 0
             else:
                 self.task_states[event.attempt_id.job_id][event.attempt_id.task_index] = event.state
-        for job_id in decision.jobs.keys() | decision.pools.keys():
+        for job_id in decision.jobs.keys() | {key for kind, key in decision.declared if kind is Pool}:
             self._check_replay(self.jobs[job_id])
 
     def live_records(self):
@@ -58,8 +66,9 @@ class Store:
         ]
         subsets = {job_id: subset for job_id in live if (subset := self.submissions[job_id].subset)}
         last_id, last_internal_id = max([0, *self.jobs]), min([0, *self.jobs])
-        totals, drains, pools = dict(self.totals), dict(self.drains), list(self.pools.values())
-        records = LiveRecords(last_id, list(live.values()), subsets, attempts, totals, drains, last_internal_id, pools)
+        totals, drains = dict(self.totals), dict(self.drains)
+        records = LiveRecords(last_id, list(live.values()), subsets, attempts, totals, drains, last_internal_id)
+        records = replace(records, declared=list(self.declared.values()))
         return replace(records, limits=self.limits, recent_use=self.recent_use, prefetched_jobs=self.prefetched_jobs)
 
     def _check_replay(self, job):
