@@ -4,5 +4,6 @@ engine          sends attempts to runners, and passes their reports on. Start he
 runner_handle   the process of one runner, and the socket to it
 tracking        which runner has each attempt
 runners         starts and stops runners, as `placement` needs them for its slots
-reconciler      finds out what became of attempts after a restart, or after a runner's death (with `recovery`)
+reconciler      finds out what became of attempts after a restart, or after a runner's death
+recovery        reads a dead runner's journal and kills its processes, and `leftovers` cleans up the rest
 """

@@ -5,8 +5,7 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -16,8 +15,6 @@ from batchctl.engines.local import untrusted
 from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.user_files import give
 from batchctl.runner import journal, protocol
-from batchctl.runner.containers import cleanup
-from batchctl.runner.outputs import publisher
 from batchctl.runner.processes import cgroup, proc
 from batchctl.runner.results import failed_outright
 
@@ -28,7 +25,6 @@ _RUNNER_DIED = "lost: its runner died, so its outcome is unknown"
 _REBOOTED = "lost: the machine restarted, so its outcome is unknown"
 NO_JOURNAL = "lost: its runner is gone and left no journal"
 _TRY_AGAIN_DELAY = 0.5
-_PUBLISHER_TIMEOUT = 20.0  # The results of the runner's other attempts wait for this long at most.
 _KILL_AGAIN_DELAY = 0.01
 _KILL_TIMEOUT = 10.0  # A process in uninterruptible sleep dies when it wakes, and runs nothing until then.
 
@@ -56,8 +52,13 @@ async def examine(runner: RunnerHandle, was_alive: bool) -> Recovered:
         name, journal_path = runner.directory.name, str(runner.files / protocol.JOURNAL)
         if runner.user and runner.files.exists():
             give(runner.files, runner.user)  # A crash may have come before that was done, or was on the disk.
-        # As its user, who may have written any pid, path or command in its files.
-        reports, lost_reason, marked = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
+        # These run as its user, who may have written any pid, path or command in its files.
+        found = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
+        reports, lost_reason, marked, has_leftovers = found
+        if has_leftovers:
+            from batchctl.engines.local import leftovers  # Rarely needed, and it loads much of the runner.
+
+            reports = await os_users.call_as(runner.user, leftovers.clean_up, name, journal_path, reports)
         if runner.user:
             await asyncio.to_thread(cgroup.remove_leftovers, name, _KILL_TIMEOUT)
             reports = list(map(untrusted.checked, reports))
@@ -86,56 +87,34 @@ async def retry_until_done(what: str, work: Callable[[], Awaitable[_Result]]) ->
 
 def recover(
     runner: str, journal_path: str, just_died: bool
-) -> tuple[list[protocol.Progress], str | None, set[str] | None]:
-    """Kills the runner's processes, removes its containers, and returns the fields of `Recovered`. Blocks."""
+) -> tuple[list[protocol.Progress], str | None, set[str] | None, bool]:
+    """Kills the runner's processes, and reads its journal. Blocks.
+
+    Returns the fields of `Recovered`, and whether the runner has left containers or unfinished outputs.
+    """
     contents = journal.load(journal_path)
     rebooted = contents.boot_id not in (None, proc.boot_id())
     unfinished = [entry for entry in contents.entries.values() if not entry.ended]
     if not rebooted and (unfinished or contents.boot_id is None):
         _kill_survivors(runner, unfinished, just_died)
-    with _logging_errors(f"the cgroups of runner {runner}"):
+    try:
         cgroup.remove_leftovers(runner, _KILL_TIMEOUT)
-    for sandbox in Path(journal_path).parent.glob(f"{protocol.SANDBOXES}/*"):
-        with _logging_errors(f"the containers of attempt {sandbox.name}"):
-            for trouble in cleanup.clean_up(sandbox):
-                logger.error("attempt %s may have left a container: %s", sandbox.name, trouble)
-    publishers_are_gone = not unfinished or publisher.have_finished(os.path.dirname(journal_path), _PUBLISHER_TIMEOUT)
+    except Exception:  # That must not hold back the results.
+        logger.exception("cannot clean up the cgroups of runner %s", runner)
+
     reports: list[protocol.Progress] = []
     for attempt_id, entry in contents.entries.items():
         reports += entry.reports()
         if not entry.ended:
-            message = _REBOOTED if rebooted else _RUNNER_DIED
-            if note := _recover_output(attempt_id, entry, publishers_are_gone):
-                message += f". {note}"
-            reports.append(failed_outright(attempt_id, "lost", message))
-    with _logging_errors(f"the scratch directories of runner {runner}"):
-        scratches = [entry.began["scratch"] for entry in unfinished if entry.began and entry.began["scratch"]]
-        publisher.discard_spares(runner, scratches if publishers_are_gone else [])
+            reports.append(failed_outright(attempt_id, "lost", _REBOOTED if rebooted else _RUNNER_DIED))
     lost_reason = None
     if rebooted:
         lost_reason = _REBOOTED
     elif not contents.boot_id:
         lost_reason = NO_JOURNAL
-    return reports, lost_reason, contents.marked
-
-
-def _recover_output(attempt_id: str, entry: journal.Entry, publishers_are_gone: bool) -> str:
-    """Finishes publishing the output of a lost attempt, or sets it aside. Returns a message for the user."""
-    if not (entry.began and (scratch := entry.began["scratch"])):
-        return ""
-    if publishers_are_gone:
-        with _logging_errors(f"the output of attempt {attempt_id}"):
-            return publisher.recover(scratch, entry.began.get("partial", ""))
-    return f"Its output may still be in {scratch!r}"
-
-
-@contextmanager
-def _logging_errors(what: str) -> Iterator[None]:
-    """What one attempt left must not hold back the results of the others."""
-    try:
-        yield
-    except Exception:
-        logger.exception("cannot clean up %s", what)
+    has_outputs = any(entry.began and entry.began["scratch"] for entry in unfinished)
+    has_sandboxes = any(Path(journal_path).parent.glob(f"{protocol.SANDBOXES}/*"))
+    return reports, lost_reason, contents.marked, has_outputs or has_sandboxes
 
 
 def _kill_survivors(runner: str, entries: Collection[journal.Entry], just_died: bool) -> None:
