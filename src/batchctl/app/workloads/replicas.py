@@ -1,7 +1,7 @@
 """Reads the logs of replicas, and stops them. A replica is one process of a service, or one worker of a pool."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
@@ -18,8 +18,8 @@ from batchctl.store.reader import Reader
 _PIECE_SIZE = 64 * 1024
 _REPLICAS_SEARCHED = 100  # for the newest one that has a log
 
-# A change that stops replicas. It returns the id of their job, or those of several.
-StopReplicas = Callable[[State, float], int | Sequence[int] | None]
+# A change that stops replicas. It returns the ids of their jobs.
+StopReplicas = Callable[[State, float], list[int]]
 
 
 class Replicas:
@@ -87,8 +87,7 @@ class Replicas:
 
     async def stop(self, change: StopReplicas, by: Principal | None = None) -> None:
         """Applies `change`, and waits for the replicas that it has stopped to end."""
-        stopped = await self._commits.apply(change, by)
-        for job_id in [stopped] if isinstance(stopped, int) else stopped or ():
+        for job_id in await self._commits.apply(change, by):
             await self._wait_until_stopped(job_id)
 
     async def remove(self, change: StopReplicas, by: Principal | None) -> None:
