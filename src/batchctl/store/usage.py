@@ -60,7 +60,7 @@ class Grouping(NamedTuple):
 def rows_of(decision: Decision) -> list[Row]:
     """The values of COLUMNS for ADD, one row for each job and hour in which the decision ends attempts."""
     rows = []
-    for (job_id, hour), used in accounting.of_decision(decision).items():
+    for (job_id, hour), used in accounting.usage_ended_in(decision).items():
         job = decision.jobs[job_id]
         title = job.title if job.is_internal else None
         rows.append((job_id, job_id, hour, job.user, job.os_user, title, *astuple(used)))

@@ -22,8 +22,8 @@ from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job
 from batchctl.core.model.reports import Ended, Report, Unstarted
 from batchctl.core.model.transitions import TaskState
-from batchctl.core.scheduler.task_prefetch import SchedulingError
-from batchctl.core.state.state import Intake, State
+from batchctl.core.scheduler.dispatch import SchedulingError
+from batchctl.core.state.state import Lookups, State
 from batchctl.engines.engine import Engine
 from batchctl.errors import UserError
 from batchctl.spec.limits import MOST_TASKS
@@ -79,7 +79,7 @@ class StateMachine:
         self._reader = reader
         self._job_cache = job_cache
         self._engine = engine
-        self._intake = Intake(self._read_submission, self._read_attempts, check_submission_limits)
+        self._lookups = Lookups(self._read_submission, self._read_attempts, check_submission_limits)
         self._last_decision = Decision()  # Its commit may still be under way.
         self._timer: asyncio.TimerHandle | None = None
         self._failed_reports: Counter[AttemptId] = Counter()  # how often each attempt's reports have run into a bug
@@ -183,16 +183,15 @@ class StateMachine:
             self.apply_request(request)
 
     def _load(self) -> State:
-        state = State(
+        return State(
             self._engine.cluster,
             self._reader.live_records(),
             reservation_timeout=self._settings.reservation_timeout,
             half_life=self._settings.fair_share_half_life,
             default_timeout=self._settings.default_timeout,
             needs_os_users=self._settings.runs_as_submitter,
+            lookups=self._lookups,
         )
-        state.intake = self._intake
-        return state
 
     def _read_submission(self, job_id: int) -> Submission:
         return self._last_decision.submissions.get(job_id) or self._job_cache.submission(job_id)
