@@ -15,7 +15,7 @@ from batchctl import os_users, trees
 from batchctl.core.model.records import Job
 from batchctl.errors import WrongState
 from batchctl.runner.ipc.gateway import TREE_LENGTH
-from batchctl.runner.outputs import publisher, staging
+from batchctl.runner.outputs import staging
 from batchctl.runner.protocol import Assignment, Launch
 
 _LARGEST_TREE = 256 * 1024 * 1024
@@ -28,6 +28,8 @@ async def publish(
     job: Job, launch: Launch, assignment: Assignment, packed: Packed, check_is_running: Callable[[], object]
 ) -> None:
     """`check_is_running` raises WrongState if the server has given up on the attempt. Nothing is published then."""
+    from batchctl.runner.outputs import publisher  # Most servers never need it, and it loads much of the runner.
+
     request = await os_users.call_as(job.os_user, _unpack, launch, assignment, packed)
     try:
         check_is_running()

@@ -29,7 +29,6 @@ from batchctl.home import Home
 from batchctl.runner.files import lies_in
 from batchctl.runner.ipc.gateway import MOST_RANGES, TRANSFER_SIZE
 from batchctl.runner.protocol import LogLimits
-from batchctl.runner.transfers.directories import remove_unchanged
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec
 from batchctl.store.blobs import calls_of
@@ -184,6 +183,8 @@ class Transfers:
         """Removes the files of its upload that the job has not changed. They would stay for as long as its logs."""
         with suppress(UserError, RuntimeError):  # The second comes from a server that is stopping, and has no threads.
             await self._wait_for_end(job)
+            from batchctl.runner.transfers.directories import remove_unchanged  # Only jobs with an upload need it.
+
             await os_users.call_as(job.os_user, remove_unchanged, directory)
         del self._trimmers[job.id]
 

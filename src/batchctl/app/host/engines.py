@@ -10,7 +10,6 @@ from batchctl.engines.engine import Engine
 from batchctl.engines.local.engine import LocalEngine
 from batchctl.engines.local.gpus import LocalGpus
 from batchctl.engines.ray import heads
-from batchctl.engines.ray.engine import RayEngine
 from batchctl.engines.ray.heads import GivenHead, Head
 from batchctl.errors import CannotServe
 from batchctl.home import Home
@@ -26,6 +25,8 @@ def engine_for(home: Home, settings: Settings) -> Engine:
         user_files = user_files_of(home, settings)
         return LocalEngine(home.runners, home.server_log, user_files, _this_machine(settings), gpus, log_limits)
     _check_ray()
+    from batchctl.engines.ray.engine import RayEngine  # A local server does without it.
+
     head: Head
     if settings.ray_address:
         head = GivenHead(settings.ray_address, settings.ray_token_file)
