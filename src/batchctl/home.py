@@ -11,6 +11,8 @@ from typing import Self
 APPLICATION_ID = int.from_bytes(b"bctl")
 # A task has the variable, and a client sends its value as the header, so that the call acts as the job's owner.
 JOB_VARIABLE, JOB_HEADER = "BATCHCTL_JOB", "batchctl-job"
+# A server that starts on demand puts this before each warning on its stderr, for the client that has started it.
+WARNING = "warning: "
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import os
 import pytest
 
 from batchctl import AsyncClient, BatchctlError, InvalidRequest
-from batchctl.client.artifacts import PathConflict, Target
+from batchctl.client.saving import PathConflict, Target
 from harness.artifacts import tree
 
 

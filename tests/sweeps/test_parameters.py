@@ -161,7 +161,7 @@ def test_a_schedule_keeps_its_sweep_through_an_update(client):
     options = {"every": "1000d", "grid": {"a": "1,2"}, "inputs": ["x", "y"]}
     schedule = client.create_schedule(f"s{uuid.uuid4().hex[:8]}", "false", **options)
     schedule.update("true")
-    with pytest.raises(batchctl.InvalidRequest, match="not in a schedule"):
+    with pytest.raises(batchctl.InvalidRequest, match="sweep in a schedule"):
         client.create_schedule("skips", "true", every="1d", grid={"a": "1,2"}, output_dir="out", skip_existing=True)
     with pytest.raises(batchctl.InvalidRequest, match="whole job again"):
         schedule.update(grid={"a": "3"})

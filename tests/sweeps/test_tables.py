@@ -96,6 +96,8 @@ def test_units_and_totals_are_pointed_out(tmp_path):
         ("", "is empty"),
         ("a,b\n,\n", "has no row below its header"),
         ("a,b,a\n1,2,3\n", "two columns named 'a'"),
+        ("a,b\n1\0,2\n", "line 2 .* holds a NUL character"),
+        ("```csv\na,b\n1,2\n```\n", "starts with a Markdown code fence"),
         ("a,,c\n1,2,3\n", "line 2 .* column 2, which has no name"),
         ("a,b\n1,2\n1,2,3\n", "line 3 .* has 3 cells, and the header has 2"),
         ("a,b\nx,y,z\np,q,r\n", "line 2 .* has 3 cells"),

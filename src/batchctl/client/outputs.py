@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 from batchctl import buckets, provenance, trees, units
 from batchctl.client import blobs, calls
-from batchctl.client.artifacts import PathConflict, Target
 from batchctl.client.errors import BatchctlError, InvalidRequest, NotFound
+from batchctl.client.saving import PathConflict, Target
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
 from batchctl.provenance import SCRATCH_PREFIX, Provenance

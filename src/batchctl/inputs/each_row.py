@@ -30,7 +30,7 @@ _STATED_SEPARATOR = re.compile(r'"?sep=(.)"?\n')  # as Excel reads it
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,\d+([eE][-+]?\d+| ?%)?")
 _NUMERIC = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _TOTAL = re.compile(r"(?i:(grand |sub)?totals?|summe|gesamt):?|Sum:?|Average:?")
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook, such as .xlsx or .ods",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -75,7 +75,10 @@ class Table:
         with opened(self._path, "a CSV or JSON Lines file") as file:
             lines = self._lines(file)
             head = list(islice(lines, _HEAD_LINES))
-            is_json = "".join(head).lstrip().startswith(("{", "[{", "[\n"))
+            start = "".join(head).lstrip()
+            if start.startswith("```"):
+                raise Invalid("", f"{self._name} starts with a Markdown code fence. Remove it, and the one at the end.")
+            is_json = start.startswith(("{", "[{", "[\n"))
             rows = self._json_rows(chain(head, lines)) if is_json else self._csv_rows(head, lines)
             for row in rows:
                 count += 1
@@ -91,7 +94,9 @@ class Table:
         text = decoded(file)
         size = 0
         for number, line in enumerate(iter(lambda: text.readline(ARGUMENTS_BYTES), ""), 1):
-            if _NOT_TEXT.search(line):
+            if "\0" in line:  # as in UTF-16 with no byte order mark
+                raise self._error(number, "holds a NUL character. Remove it, or save the table as UTF-8.")
+            if _NOT_UTF8.search(line):
                 raise self._error(number, 'is not UTF-8 text. Save the table as UTF-8, which Excel calls "CSV UTF-8".')
             if len(line) == ARGUMENTS_BYTES:
                 raise self._error(number, "is longer than a program can be given. Put long data in a file.")

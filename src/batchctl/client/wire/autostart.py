@@ -16,13 +16,12 @@ from contextlib import contextmanager, suppress
 
 from batchctl.client import logger
 from batchctl.client.errors import Unavailable, Unreachable
-from batchctl.home import Home, socket_path
+from batchctl.home import WARNING, Home, socket_path
 
 # The server needs these to find the same Python installation. It inherits no other variable.
 _KEPT_VARIABLES = ("HOME", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
 # If we are part of a task, this keeps its runner from ending the server along with it.
 _OUTSIDE_ANY_TASK = {"BATCHCTL_ATTEMPT": "none"}
-WARNING = "warning: "  # starts each line that a new server has for the user who caused its start
 _START_TIMEOUT = 60.0
 _POLL_INTERVAL = 0.02
 

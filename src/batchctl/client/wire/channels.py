@@ -11,10 +11,7 @@ from contextlib import asynccontextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from batchctl.client.errors import (
-    BatchctlError,
-    Unavailable,
-)
+from batchctl.client.errors import BatchctlError, Unavailable
 from batchctl.client.wire.endpoint import CHANNEL_OPTIONS, Endpoint
 from batchctl.client.wire.transports import Transport
 from batchctl.home import socket_path

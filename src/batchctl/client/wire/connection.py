@@ -11,12 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 
 from batchctl.client import logger
-from batchctl.client.errors import (
-    DeadlineExceeded,
-    Retriable,
-    Unavailable,
-    Unreachable,
-)
+from batchctl.client.errors import DeadlineExceeded, Retriable, Unavailable, Unreachable
 from batchctl.client.wire import autostart
 from batchctl.client.wire.channels import Channel, Channels
 from batchctl.client.wire.endpoint import Endpoint

@@ -16,13 +16,7 @@ from batchctl.spec.spec import JobSpec
 from batchctl.spec.wire import sweeps
 from batchctl.spec.wire.changes import WHICH_TASKS, with_changes
 from batchctl.spec.wire.jobs import DEFAULTS, spec_from
-from batchctl.spec.wire.values import (
-    duration_to,
-    member_from,
-    member_to,
-    seconds_from,
-    time_from,
-)
+from batchctl.spec.wire.values import duration_to, member_from, member_to, seconds_from, time_from
 from batchctl.v1 import schedule_service_pb2 as pb
 from batchctl.v1 import spec_pb2
 

@@ -12,12 +12,7 @@ from batchctl.spec.options import ServiceOptions
 from batchctl.spec.spec import JobSpec, Probe, ServiceRules
 from batchctl.spec.wire.changes import with_changes
 from batchctl.spec.wire.jobs import DEFAULTS, spec_from, spec_to
-from batchctl.spec.wire.values import (
-    DEFAULT_OPTIONS,
-    options_for,
-    options_from,
-    options_to,
-)
+from batchctl.spec.wire.values import DEFAULT_OPTIONS, options_for, options_from, options_to
 from batchctl.v1 import spec_pb2
 from batchctl.v1.service_service_pb2 import ServiceSpec
 

@@ -5,10 +5,7 @@ from msgspec.structs import replace
 from batchctl import units
 from batchctl.errors import Invalid
 from batchctl.spec import checks, gpu_types, limits
-from batchctl.spec.spec import (
-    MILLI,
-    Shape,
-)
+from batchctl.spec.spec import MILLI, Shape
 from batchctl.v1 import spec_pb2
 
 _MOST_CPUS_OR_GPUS = 1_000_000

@@ -9,11 +9,7 @@ from msgspec.structs import asdict, replace
 
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits, step_checks
-from batchctl.spec.spec import (
-    Container,
-    Step,
-    Volume,
-)
+from batchctl.spec.spec import Container, Step, Volume
 from batchctl.spec.wire.values import duration_to, env_from, env_to, timeout_from
 from batchctl.v1 import spec_pb2
 from batchctl.wire_text import from_wire, to_wire
