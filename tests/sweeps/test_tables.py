@@ -91,7 +91,7 @@ def test_units_and_totals_are_pointed_out(tmp_path):
     ("content", "cause"),
     [
         (COMMAS.encode("cp1252"), "line 2 .* is not UTF-8"),
-        (COMMAS.encode("utf-16-le"), "line 1 .* is not UTF-8"),
+        (COMMAS.encode("utf-16-le"), "line 1 .* save the table as UTF-8"),
         (b"PK\x03\x04\x14\x00", r"a workbook, such as \.xlsx"),
         ("", "is empty"),
         ("a,b\n,\n", "has no row below its header"),
