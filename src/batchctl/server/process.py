@@ -13,9 +13,8 @@ from batchctl.app.config.sources import Invocation
 from batchctl.app.host import systemd
 from batchctl.app.monitoring import server_log
 from batchctl.app.monitoring.server_log import logger
-from batchctl.client.wire.autostart import WARNING
 from batchctl.errors import CannotServe
-from batchctl.home import Home
+from batchctl.home import WARNING, Home
 from batchctl.server import ports
 from batchctl.server.lifecycle import Startup, serve
 from batchctl.server.ports import Addresses
