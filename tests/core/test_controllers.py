@@ -7,12 +7,13 @@ from batchctl.core.controllers import dependencies, pools
 from batchctl.core.controllers.controller import Scale, Update
 from batchctl.core.inputs import submit
 from batchctl.core.inputs.attempts import on_report
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.declared import Pool
 from batchctl.core.model.records import Failure, FailureKind, Job, JobKind
 from batchctl.core.model.reports import Ended
 from batchctl.core.model.transitions import JobState
 from batchctl.core.state.live import LiveJob
-from batchctl.core.state.state import Changes, LiveRecords, State
+from batchctl.core.state.state import Changes, State
 from batchctl.spec.spec import Dependency, JobSpec, Policy, PoolRules, Submission
 from harness.simulated.cluster import CLUSTER
 from harness.simulated.pools import CRASH, pool_submission

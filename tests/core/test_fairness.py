@@ -8,11 +8,12 @@ from batchctl.core import cycle
 from batchctl.core.inputs import limits, submit
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.declared import Limit
 from batchctl.core.model.reports import Ended, Started
 from batchctl.core.scheduler.blocked_jobs import demand
 from batchctl.core.state.limits import DEFAULT
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 

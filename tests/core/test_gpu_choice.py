@@ -11,9 +11,10 @@ from batchctl.core.inputs import nodes
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.inputs.submit import on_submit
 from batchctl.core.model.cluster import Capacity, Cluster, Gpu, GpuProcess, Node
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.reports import Ended, Started
 from batchctl.core.scheduler.wait_reasons import wait_reason
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 SIZES = {"0": ("H100", 80), "1": ("H100", 80), "2": ("T4", 16), "3": ("T4", 16)}

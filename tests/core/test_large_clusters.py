@@ -6,10 +6,11 @@ from batchctl.core import cycle
 from batchctl.core.inputs import submit
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.reports import Ended, Started
 from batchctl.core.scheduler.wait_reasons import wait_reason
 from batchctl.core.state.capacity import NodeFree
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
 NODES = 200

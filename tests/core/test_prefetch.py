@@ -6,11 +6,11 @@ from batchctl.core import cycle
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.inputs.submit import on_add, on_queue, on_submit
 from batchctl.core.model.cluster import Capacity, Cluster, Node
-from batchctl.core.model.decision import Recall
+from batchctl.core.model.decision import LiveRecords, Recall
 from batchctl.core.model.records import AttemptId, Slot
 from batchctl.core.model.reports import Ended, Started
 from batchctl.core.scheduler.wait_reasons import wait_reason
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.spec.spec import Dependency, JobSpec, Policy, Submission
 
 

@@ -13,9 +13,10 @@ from batchctl.core.inputs import jobs, limits, nodes
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.inputs.submit import on_submit
 from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.reports import Ended, Started
 from batchctl.core.scheduler.wait_reasons import wait_reason
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.spec.spec import Dependency, JobSpec, Policy, PoolRules, Requirement, Shape, Submission
 from harness.simulated.cluster import ADMIN
 from harness.simulated.pools import pool_submission

@@ -12,8 +12,9 @@ from batchctl.core import cycle
 from batchctl.core.controllers import schedules
 from batchctl.core.inputs import attempts
 from batchctl.core.model import reports
+from batchctl.core.model.decision import Lookups
 from batchctl.core.model.declared import FireOutcome
-from batchctl.core.state.state import Lookups, State
+from batchctl.core.state.state import State
 from batchctl.errors import Exhausted
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import JobSpec, Submission

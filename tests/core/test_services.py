@@ -5,11 +5,11 @@ from batchctl.core.controllers import service_requests
 from batchctl.core.inputs import submit
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.model.cluster import Capacity, Cluster, Node
-from batchctl.core.model.decision import Stop
+from batchctl.core.model.decision import LiveRecords, Stop
 from batchctl.core.model.declared import NewService
 from batchctl.core.model.records import Failure, FailureKind
 from batchctl.core.model.reports import Ended, Probed, Started
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.spec.spec import JobSpec, Policy, Probe, ServiceRules, Submission
 from harness.simulated.cluster import ADMIN
 

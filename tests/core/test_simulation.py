@@ -25,6 +25,7 @@ from harness.simulated.users import UserSimulation
 
 SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "12")))
 STEPS = 2000
+TIME_LIMIT = 15 * max(len(SEEDS), 4)
 
 
 def simulate(kind=Simulation, seeds=SEEDS):
@@ -37,7 +38,7 @@ def simulate(kind=Simulation, seeds=SEEDS):
     return seen
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(TIME_LIMIT)
 def test_every_promise_holds():
     seen = simulate()
     endings = {"succeeded", "cancelled", "exit_code", "lost", "job_timeout", "max_failures", "dependency"}
@@ -45,25 +46,25 @@ def test_every_promise_holds():
     assert seen.keys() >= {"reserved", "timed out", "prefetched job"}
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(TIME_LIMIT)
 def test_every_promise_holds_with_pools():
     seen = simulate(PoolSimulation, SEEDS[::2])
     of_pools = {"created", "resized", "idle", "woken", "stopped,", "removed", "recycled"}
     assert seen.keys() >= {*of_pools, "succeeded", "worker_reported", "crash_loop", "pool_deleted", "prefetched"}
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(TIME_LIMIT)
 def test_every_promise_holds_with_services():
     seen = +simulate(ServiceSimulation, SEEDS[::2])
     assert seen.keys() >= {*ServiceEventType, "routed", "displaced", "service_deleted"}
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(TIME_LIMIT)
 def test_every_promise_holds_with_os_users():
     assert (+simulate(UserSimulation, SEEDS[::4])).keys() >= {"assigned", "refused", "succeeded"}
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(TIME_LIMIT)
 def test_every_promise_holds_with_limits_and_preemption():
     assert simulate(LimitSimulation, SEEDS[::3]).keys() >= {"preempted", "evicted for", "over the limit"}
 

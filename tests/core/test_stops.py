@@ -7,11 +7,12 @@ from batchctl.core.inputs import jobs, nodes
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.inputs.submit import on_submit
 from batchctl.core.model.cluster import Capacity, Cluster, Node
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.principal import Role
 from batchctl.core.model.records import FailureKind
 from batchctl.core.model.reports import Ended, Started
 from batchctl.core.model.transitions import JobState
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.state.state import State
 from batchctl.errors import Forbidden
 from batchctl.spec.spec import JobSpec, Submission
 from harness.simulated.cluster import ADMIN

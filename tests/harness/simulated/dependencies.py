@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from batchctl.core.inputs import jobs, submit
+from batchctl.core.model.decision import Lookups
 from batchctl.core.model.transitions import JobState, TaskState
-from batchctl.core.state.state import Lookups
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import Condition, Dependency, JobSpec, Policy, Submission
 from harness.simulated import promises

@@ -9,10 +9,10 @@ from batchctl import cron
 from batchctl.core.controllers import schedules
 from batchctl.core.controllers.schedules import Templates
 from batchctl.core.inputs import submit
+from batchctl.core.model.decision import Lookups
 from batchctl.core.model.declared import FireOutcome, Schedule
 from batchctl.core.model.records import JobKind
 from batchctl.core.model.transitions import JobState
-from batchctl.core.state.state import Lookups
 from batchctl.spec.schedules import CatchUp, Overlap, ScheduleRules, Timing
 from batchctl.spec.spec import ENDED_JOB_VARIABLE, SCHEDULED_TIME_VARIABLE, JobSpec, Policy, Submission
 from harness.simulated.cluster import ADMIN

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.declared import Pool
 from batchctl.core.model.events import JobEvent, PoolEvent, PoolEventType
 from batchctl.core.model.transitions import TaskState
-from batchctl.core.state.state import LiveRecords
 
 LICENCES = 3
 UP = (PoolEventType.CREATED, PoolEventType.RESIZED, PoolEventType.WOKEN)

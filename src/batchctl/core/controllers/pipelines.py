@@ -74,8 +74,6 @@ class Pipeline(Struct, frozen=True):
             deleted=tuple(member for member in members.values() if member.job.id in gone),
         )
 
-    of = from_jobs
-
     @property
     def state(self) -> JobState:
         jobs = [member.job for member in (*self.members, *self.deleted) if not member.is_unneeded]
@@ -91,12 +89,14 @@ class Pipeline(Struct, frozen=True):
 
 
 class Link(NamedTuple):
+    """An entry of `after` that names another job of the same pipeline."""
+
     name: str
     condition: Condition
 
 
 class Outline(NamedTuple):
-    """The part of a job that decides the order."""
+    """The name and the links of a job, which are all that decides its position."""
 
     name: str
     after: Sequence[Link]
@@ -112,12 +112,11 @@ def memberships(jobs: Sequence[Outline]) -> list[PipelineMembership]:
     index_of = _indexes_by_name(jobs)
     graph = {index: [index_of[link.name] for link in job.after] for index, job in enumerate(jobs)}
     position_of = {index: position for position, index in enumerate(_in_order(graph, jobs))}
-    return [
-        PipelineMembership(
-            0, position_of[index], tuple((position_of[index_of[name]], condition) for name, condition in job.after)
-        )
-        for index, job in enumerate(jobs)
-    ]
+    found = []
+    for index, job in enumerate(jobs):
+        after = tuple((position_of[index_of[link.name]], link.condition) for link in job.after)
+        found.append(PipelineMembership(pipeline_id=0, position=position_of[index], after=after))
+    return found
 
 
 def check_size(count: int) -> None:

@@ -49,8 +49,6 @@ class Templates(Struct, frozen=True):
         count = len(submissions) - len(services)
         return cls(submissions[:count], list(map(NewService, services, submissions[count:])))
 
-    of = from_submissions
-
     @property
     def submissions(self) -> list[Submission]:
         return [*self.jobs, *(service.submission for service in self.services)]

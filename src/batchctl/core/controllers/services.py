@@ -15,19 +15,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
+from batchctl.core.controllers import service_capacity
 from batchctl.core.controllers.controller import Action, Cancel, Controller, Fail, Retire, Scale, Update
-from batchctl.core.inputs import needed_services
 from batchctl.core.inputs.job_end import stop_job
 from batchctl.core.model.decision import Alert, Recall
 from batchctl.core.model.declared import ReplicaFailure, Service
 from batchctl.core.model.events import ServiceEvent, ServiceEventType
 from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job, JobKind
 from batchctl.core.model.transitions import TaskState
-from batchctl.core.state.capacity import FreeCapacity, amounts
 from batchctl.core.state.live import earliest
 from batchctl.core.state.services import LiveService
 from batchctl.core.state.state import Changes, State
-from batchctl.spec.spec import Shape
 
 _FIRST_BACKOFF, _MOST_DOUBLINGS = 0.25, 8  # up to about a minute
 _STABLE_AFTER = 60.0  # A replica that fails after it has been ready for this long was not part of a crash loop.
@@ -176,52 +174,13 @@ def _observed(state: State, service: LiveService, changes: Changes, may_start: b
         unconfirmed={live.on_nodes[index].id for live in revision_jobs for index in live.unconfirmed},
         draining=state.drains,
         active_jobs=service.active,
-        must_sleep=_must_sleep(state, service),
+        must_sleep=service_capacity.must_sleep(state, service),
         has_members=bool(service.members),
         has_failed_member=has_failed_member,
-        lacks_capacity=_lacks_capacity(state, service.record, state.ledger.reservable),
-        lacks_capacity_now=_lacks_capacity(state, service.record, state.ledger.free),
+        lacks_capacity=service_capacity.lacks_capacity(state, service.record, state.ledger.reservable),
+        lacks_capacity_now=service_capacity.lacks_capacity(state, service.record, state.ledger.free),
         may_start=may_start,
     )
-
-
-def _must_sleep(state: State, service: LiveService) -> bool:
-    if service.record.is_asleep:
-        return needed_services.is_crowded_out(state, service)
-    return service.may_sleep and not service.record.fallback and needed_services.is_deadlocked(state, service)
-
-
-def _lacks_capacity(state: State, service: Service, free: FreeCapacity) -> bool:
-    """Whether a new replica fits only in the place of the older ones. A node that an autoscaler can add is free."""
-    wanted, *others = (state.live[revision.job_id] for revision in service.revisions)
-    slots = [slot for live in others for slot in live.slots.values()]
-    shape, scaling = wanted.job.policy.shape, state.cluster.scaling
-    if not slots:
-        return False
-    if _is_at_limit(state, service.user, shape):
-        return True
-    if (scaling and (shape, 1) not in scaling.infeasible) or free.holds(shape, 1):
-        return False
-    capacity = free.copy()
-    for slot in slots:
-        capacity.give_back(slot.record.node, slot.record.gpus, slot.shape)
-    return capacity.holds(shape, 1)
-
-
-def _is_at_limit(state: State, user: str, shape: Shape) -> bool:
-    """Whether the user's replicas and workers leave too little of their limit for one more."""
-    ceilings = state.limits.ceilings(user)
-    if not ceilings:
-        return False
-    job_ids = [revision.job_id for service in state.services for revision in service.record.revisions]
-    job_ids += [pool.job_id for pool in state.pools.values()]
-    held = Counter(amounts(shape))
-    for job_id in job_ids:
-        live = state.live[job_id]
-        if live.job.user == user:
-            for resource, amount in amounts(live.job.policy.shape).items():
-                held[resource] += amount * len(live.slots)
-    return any(held[resource] > most for resource, most in ceilings.items() if resource in amounts(shape))
 
 
 def _deadline(service: Service) -> float | None:

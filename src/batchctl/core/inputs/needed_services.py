@@ -7,7 +7,7 @@ from batchctl import units
 from batchctl.core.model.declared import Footprint, Service
 from batchctl.core.model.principal import Owned
 from batchctl.core.state.capacity import Resource, amounts, take_places
-from batchctl.core.state.services import LiveService, unknown_service
+from batchctl.core.state.services import unknown_service
 from batchctl.core.state.state import State
 from batchctl.errors import Forbidden, Invalid, quoted
 from batchctl.spec.spec import Policy
@@ -36,29 +36,6 @@ def check(state: State, owner: Owned, policy: Policy, new: Sequence[Footprint] =
         footprints.append(footprint_of(state, service.record))
     if footprints and not fits_beside(state, owner.user, policy, footprints):
         raise too_large("needs", "the job", footprints)
-
-
-def is_crowded_out(state: State, service: LiveService) -> bool:
-    """Whether the service's oldest job could not start beside the other services that jobs or pipelines keep awake.
-
-    Waking the service would then take capacity from their jobs, and all of them could end up waiting for each other.
-    """
-    if service.tasks or not service.active or not _awake_on_demand(state, service):
-        return False
-    oldest = state.live[next(iter(service.active))]
-    beside = [other for other in state.services if other.stays_up or other in oldest.services]
-    footprints = [footprint_of(state, other.record) for other in beside]
-    return not fits_beside(state, oldest.job.user, oldest.job.policy, footprints)
-
-
-def is_deadlocked(state: State, service: LiveService) -> bool:
-    """Whether this service and the others that are awake on demand all crowd each other out, so service must sleep."""
-    return all(is_crowded_out(state, other) for other in (service, *_awake_on_demand(state, service)))
-
-
-def _awake_on_demand(state: State, other_than: LiveService) -> list[LiveService]:
-    others = (service for service in state.services if service is not other_than)
-    return [service for service in others if service.stays_up and service.may_sleep]
 
 
 def fits_beside(state: State, user: str, policy: Policy, services: Sequence[Footprint]) -> bool:

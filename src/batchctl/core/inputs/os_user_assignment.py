@@ -1,7 +1,7 @@
-"""Jobs that have no OS user, on a server that runs jobs as their submitters. They wait until an administrator names
-one.
+"""Jobs that have no OS user, on a server that runs jobs as their submitters.
 
-Such jobs were submitted while the server ran everything as its own user, and that user is now root.
+They were submitted while the server ran everything as its own user, and that user is now root. So they wait until an
+administrator names an OS user for them.
 """
 
 from typing import NamedTuple

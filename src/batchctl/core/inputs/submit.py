@@ -167,7 +167,10 @@ def _earlier_attempts(state: State, dependency: Dependency, other: Job) -> list[
         return [Attempt(AttemptId(other.id, index, 0), TaskState.SUCCEEDED)]
     if not dependency.is_about_tasks or (index is None and other.state is JobState.SUCCEEDED):
         return []
-    return state.latest_attempts(other.id, index)
+    attempts = [*state.lookups.read_attempts(other.id, index), *state.decision.attempts_of(other.id, index)]
+    attempts.sort(key=lambda attempt: attempt.id)
+    latest = {attempt.id.task_index: attempt for attempt in attempts}
+    return list(latest.values())
 
 
 def add_to_singleton_queue(state: State, job_ids: Iterable[int], name: str) -> None:

@@ -1,4 +1,9 @@
-"""What `core` wants done: records and events to commit together, and effects to start afterwards."""
+"""What `core` hands to the server, and what it gets from the store.
+
+A `Decision` has the records and events to commit together, and the orders for the engine that follow the commit.
+"""
+
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -6,6 +11,7 @@ from batchctl.core.model.cluster import Drain
 from batchctl.core.model.declared import Declared, Fire, Limit
 from batchctl.core.model.events import Event
 from batchctl.core.model.records import Attempt, AttemptId, Job, RecentUse, Slot
+from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import JobSpec, SignalTarget, Submission
 
 
@@ -95,3 +101,29 @@ class Decision(Struct):
             or self.limits
             or self.events
         )
+
+
+class LiveRecords(Struct, frozen=True):
+    """What a new server reads from the store to continue where the last one stopped."""
+
+    last_job_id: int = 0
+    jobs: list[Job] = []
+    subsets: dict[int, IndexSet] = {}  # the tasks of each job that retries another
+    attempts: list[Attempt] = []  # the unfinished ones, and all from their job's `next_task` on
+    totals: dict[str, int] = {}
+    drains: dict[str, Drain] = {}
+    last_internal_id: int = 0
+    declared: list[Declared] = []
+    limits: dict[str, Limit] = {}
+    recent_use: dict[str, RecentUse] = {}
+    prefetched_jobs: dict[int, Slot] = {}
+
+
+class Lookups(Struct):
+    """What `core` asks of the server, since memory does not hold it. The defaults know of no earlier decision."""
+
+    read_submission: Callable[[int], Submission] = dict[int, Submission]().__getitem__
+    # Given a job, and a task or None for all, it returns the latest attempts that earlier decisions have left.
+    read_attempts: Callable[[int, int | None], list[Attempt]] = lambda job_id, index: []
+    # Given the numbers of live and of new jobs, it raises if the server's settings allow no more.
+    check_submission_limits: Callable[[int, int], None] = lambda live, new: None

@@ -13,7 +13,6 @@ from batchctl.core.model.events import TaskEventType
 from batchctl.core.model.records import Attempt, Slot
 from batchctl.core.model.transitions import TaskState
 from batchctl.core.scheduler.blocked_jobs import BlockedJobs
-from batchctl.core.scheduler.blocked_jobs import demand as demand
 from batchctl.core.scheduler.placement import Placer, has_placement_rule
 from batchctl.core.state.capacity import Place
 from batchctl.core.state.live import LiveJob, LiveSlot

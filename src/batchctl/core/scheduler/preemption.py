@@ -77,7 +77,7 @@ class Preemption:
 
     def note_started(self, place: Place, shape: Shape) -> None:
         if self._has_planned:
-            self._future.take(*place, shape)
+            self._future.take(place.node, place.gpus, shape)
 
     def preempt_for(self, live: LiveJob) -> bool:
         """Evicts for as many of the job's slots as will then fit, and reserves them. Returns whether there are any."""
@@ -135,7 +135,7 @@ class _Plan:
         self._reserved_on: dict[str, list[tuple[Amounts, Shape]]] = {}
 
     def find_places(self, with_victims: Iterable[str], count: int) -> None:
-        """Takes the cheapest place again and again, until there are `count` or no more."""
+        """Adds the cheapest place until there are `count` or no more. `with_victims` has the nodes worth trying."""
         # A named resource can be freed on any node, and a gang may use what is free on the others.
         others = self.future.open_to(self._shape) if self._shape.named or self._policy.is_gang else ()
         nodes = [node for node in {*with_victims, *others} if self._is_usable(node)]
@@ -145,7 +145,7 @@ class _Plan:
             if not self._is_usable(node) or (victims := self._victims_on(node)) is None:
                 continue
             if _cost_of(victims) <= cost:  # Otherwise an earlier place has made this one dearer.
-                for other in self._take(node, victims) - {node}:
+                for other in self._take(node, victims) - {node}:  # An evicted gang has freed capacity there too.
                     heapq.heappush(costs, (_Cost(), other))
             heapq.heappush(costs, (_cost_of(victims), node))
 

@@ -38,10 +38,10 @@ class Dependents:
         self.by_task.pop(job.id, None)
 
     def note_attempt(self, job: Job, attempt: Attempt) -> None:
-        """Records that one of the job's attempts runs or has ended."""
-        if by_index := self.by_task.get(job.id):
-            waiting = (*by_index.get(attempt.id.task_index, ()), *by_index.get(None, ()))
-            self.changes += [(dependent, job, attempt) for dependent in waiting]
+        """Records that an attempt runs or has ended, for a job that is in `by_task`."""
+        by_index = self.by_task[job.id]
+        waiting = (*by_index.get(attempt.id.task_index, ()), *by_index.get(None, ()))
+        self.changes += [(dependent, job, attempt) for dependent in waiting]
 
     def join_singleton_queue(self, live: LiveJob) -> Sequence[int]:
         """Returns the id of the job that was first in that queue before, if there was one."""

@@ -7,7 +7,7 @@ except for the reservations, whose turn it is, and how long tasks have taken.
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,10 +15,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl.core.model.cluster import Cluster, Drain
-from batchctl.core.model.decision import Decision, Stop
-from batchctl.core.model.declared import Declared, Limit, Pool, Schedule, Service
+from batchctl.core.model.decision import Decision, LiveRecords, Lookups, Stop
+from batchctl.core.model.declared import Declared, Pool, Schedule, Service
 from batchctl.core.model.events import JobEvent, JobEventType, TaskEvent, TaskEventType
-from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, RecentUse, Slot, StopReason
+from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
 from batchctl.core.model.transitions import JOB_MOVES, TASK_MOVES, TaskState, check_move
 from batchctl.core.state.dependents import Dependents
 from batchctl.core.state.fair_share import FairShare
@@ -41,32 +41,6 @@ _BATCH = JobKind.BATCH
 
 
 _Declared = TypeVar("_Declared", bound=Declared)
-
-
-class LiveRecords(Struct, frozen=True):
-    """What a new server reads from the store to continue where the last one stopped."""
-
-    last_job_id: int = 0
-    jobs: list[Job] = []
-    subsets: dict[int, IndexSet] = {}  # the tasks of each job that retries another
-    attempts: list[Attempt] = []  # the unfinished ones, and all from their job's `next_task` on
-    totals: dict[str, int] = {}
-    drains: dict[str, Drain] = {}
-    last_internal_id: int = 0
-    declared: list[Declared] = []
-    limits: dict[str, Limit] = {}
-    recent_use: dict[str, RecentUse] = {}
-    prefetched_jobs: dict[int, Slot] = {}
-
-
-class Lookups(Struct):
-    """What `core` asks of the server, since memory does not hold it. The defaults know of no earlier decision."""
-
-    read_submission: Callable[[int], Submission] = dict[int, Submission]().__getitem__
-    # Given a job, and a task or None for all, it returns the latest attempts that earlier decisions have left.
-    read_attempts: Callable[[int, int | None], list[Attempt]] = lambda job_id, index: []
-    # Given the numbers of live and of new jobs, it raises if the server's settings allow no more.
-    check_submission_limits: Callable[[int, int], None] = lambda live, new: None
 
 
 class Changes(Struct):
@@ -179,7 +153,7 @@ class State:
         old = live.on_nodes.get(index) or live.pending.get(index)
         check_move(TASK_MOVES, old.state if old else _PENDING, attempt.state)
         job = live.job
-        if old is None:
+        if old is None:  # It is new, and may be the first attempt of an untried task.
             if index == job.next_task:
                 job = replace(job, next_task=live.task_after(index))
             elif index > job.next_task:
@@ -188,7 +162,8 @@ class State:
         self.decision.attempts[attempt.id] = attempt
         if attempt.state is not _ASSIGNED and attempt.state is not _PENDING:
             job = job.counting(old, attempt)
-            self.dependents.note_attempt(job, attempt)
+            if job_id in self.dependents.by_task:
+                self.dependents.note_attempt(job, attempt)
         live.job = self.decision.jobs[job_id] = job
 
     def stop_attempt(self, attempt: Attempt, reason: StopReason, by: str | None = None) -> None:
@@ -257,12 +232,6 @@ class State:
         """The job's submission, with its latest spec. This may read the store."""
         submission = self.decision.submissions.get(job_id) or self.lookups.read_submission(job_id)
         return replace(submission, spec=self.decision.specs.get(job_id, submission.spec))
-
-    def latest_attempts(self, job_id: int, index: int | None) -> list[Attempt]:
-        """The latest attempt of one task, or of each task that has any. This may read the store."""
-        attempts = [*self.lookups.read_attempts(job_id, index), *self.decision.attempts_of(job_id, index)]
-        attempts.sort(key=lambda attempt: attempt.id)
-        return list({attempt.id.task_index: attempt for attempt in attempts}.values())
 
     def attempt_on_node(self, attempt_id: AttemptId) -> Attempt | None:
         """None if the attempt has ended, or has not been sent to a node."""
