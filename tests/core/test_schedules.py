@@ -159,7 +159,7 @@ def simulate(seeds):
         yield from +simulation.seen
 
 
-@pytest.mark.timeout(0)
+@pytest.mark.timeout(300)
 def test_every_promise_holds_with_schedules():
     seen = set(simulate(range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "12")) // 3)))
     assert seen >= {FireOutcome.SUBMITTED, FireOutcome.SKIPPED, FireOutcome.MISSED, "followed up", "inputs"}

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from batchctl.core.controllers import pipelines, service_requests
+from batchctl.core.controllers import pipelines, service_capacity, service_requests
 from batchctl.core.inputs import execs, needed_services
 from batchctl.core.model.declared import NewService, Service
 from batchctl.core.model.events import ServiceEvent
@@ -135,7 +135,7 @@ class ServiceSimulation(Simulation):
                     assert is_up, "a job waits for a service that sleeps"
             for one in self.state.services:
                 if one.stays_up and one.may_sleep and not one.record.fallback:
-                    assert not needed_services.is_deadlocked(self.state, one), (
+                    assert not service_capacity.is_deadlocked(self.state, one), (
                         "services keep each other's jobs from starting"
                     )
             for service in self.store.services.values():

@@ -14,7 +14,7 @@ def must_sleep(state: State, service: LiveService) -> bool:
     """Whether the service has to go to sleep, or stay asleep, so that the jobs of other services can run."""
     if service.record.is_asleep:
         return _is_crowded_out(state, service)
-    return service.may_sleep and not service.record.fallback and _is_deadlocked(state, service)
+    return service.may_sleep and not service.record.fallback and is_deadlocked(state, service)
 
 
 def _is_crowded_out(state: State, service: LiveService) -> bool:
@@ -30,7 +30,7 @@ def _is_crowded_out(state: State, service: LiveService) -> bool:
     return not fits_beside(state, oldest.job.user, oldest.job.policy, footprints)
 
 
-def _is_deadlocked(state: State, service: LiveService) -> bool:
+def is_deadlocked(state: State, service: LiveService) -> bool:
     """Whether this service and the others that are awake on demand all crowd each other out, so service must sleep."""
     return all(_is_crowded_out(state, other) for other in (service, *_awake_on_demand(state, service)))
 

@@ -8,7 +8,7 @@ from batchctl.core.model.cluster import NOTHING, Cluster, Drain, Node
 from batchctl.core.model.decision import Recall, Stop
 from batchctl.core.model.records import StopReason
 from batchctl.core.scheduler.gpus import seal_slots_on_busy_gpus
-from batchctl.core.state.live import LiveSlot
+from batchctl.core.state.live import LiveSlot, earliest
 from batchctl.core.state.state import State
 from batchctl.errors import NotFound, WrongState, quoted
 from batchctl.spec.spec import Shape
@@ -80,8 +80,8 @@ def enforce_drains(state: State, now: float) -> None:
 
 
 def next_deadline(state: State, now: float) -> float | None:
-    deadlines = (drain.deadline for drain in state.drains.values())
-    return min((deadline for deadline in deadlines if deadline is not None and deadline > now), default=None)
+    """The first deadline of a drain that is still to come."""
+    return earliest([drain.deadline for drain in state.drains.values() if not drain.is_due(now)])
 
 
 def _stop_attempts(state: State, slot: LiveSlot) -> None:

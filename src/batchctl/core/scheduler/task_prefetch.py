@@ -26,6 +26,8 @@ _WEIGHT_OF_THE_LATEST = 0.25
 def refill_or_recall(state: State, now: float) -> None:
     """Goes through the jobs that prefetch, and fills their slots unless another job should have the capacity."""
     prefetching = list(state.index.prefetching.values())
+    if not prefetching:
+        return
     slot_count = sum(len(live.slots) for live in prefetching)
     for live in prefetching:
         job = live.job

@@ -78,6 +78,7 @@ class JobIndex:
 
 
 def _keep_if(condition: object, jobs: dict[int, LiveJob], live: LiveJob) -> None:
+    """Puts the job into the group, or takes it out."""
     if condition:
         jobs[live.job.id] = live
     elif jobs:

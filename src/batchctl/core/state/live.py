@@ -27,7 +27,7 @@ Workload = tuple[str, str | None, Shape]  # a user, their OS user, and what each
 
 def earliest(times: Iterable[float | None]) -> float | None:
     """The first of the times that are set, if any is."""
-    return min((time for time in times if time), default=None)
+    return min(filter(None, times), default=None)
 
 
 class RecentJobs(Struct, frozen=True):

@@ -174,6 +174,8 @@ class Queue:
             self.wake(cause)
 
     def _take_out(self, job: Job) -> None:
+        if job.user not in self._trees:
+            return
         key = job.user, SlotRequest.for_job(job)
         if subqueue := self._subqueues.get(key):
             subqueue.jobs.discard(job.id)
@@ -234,6 +236,7 @@ class Queue:
         self._rank_user(subqueue.user)
 
     def _rank_user(self, user: str) -> None:
+        """Ranks each of the user's heads by the first job of its tree that their limit allows."""
         if user not in self._trees:
             return
         limits = self._limits
