@@ -159,9 +159,12 @@ def simulate(seeds):
         yield from +simulation.seen
 
 
-@pytest.mark.timeout(300)
+SEEDS = range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "12")) // 3)
+
+
+@pytest.mark.timeout(45 * max(len(SEEDS), 4))
 def test_every_promise_holds_with_schedules():
-    seen = set(simulate(range(int(os.environ.get("BATCHCTL_SIMULATION_SEEDS", "12")) // 3)))
+    seen = set(simulate(SEEDS))
     assert seen >= {FireOutcome.SUBMITTED, FireOutcome.SKIPPED, FireOutcome.MISSED, "followed up", "inputs"}
 
 

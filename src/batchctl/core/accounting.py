@@ -136,6 +136,3 @@ def overrequests(job: Job, usage: Usage, *, sees_processes: bool, sees_gpus: boo
 
 def _too_much(asked: int, what: str, peak: int) -> str:
     return f"asked for {units.size(asked)} of {what}, far more than the {units.size(peak)} that it used at most"
-
-
-of_decision, of_attempts = usage_ended_in, usage_of_attempts

@@ -8,7 +8,6 @@ lowered below what is held.
 
 from batchctl.core.model.decision import Recall
 from batchctl.core.model.records import Job, Slot
-from batchctl.core.scheduler.dispatch import SchedulingError as SchedulingError
 from batchctl.core.scheduler.dispatch import assign, scheduling
 from batchctl.core.state.capacity import amounts
 from batchctl.core.state.live import UNKNOWN_DURATION, LiveJob

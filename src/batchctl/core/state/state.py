@@ -97,11 +97,6 @@ class State:
 
         self._load(records)
 
-    def _set_intake(self, lookups: Lookups) -> None:
-        self.lookups = lookups
-
-    intake = property(lambda self: self.lookups, _set_intake)
-
     def take_decision(self) -> Decision:
         """Returns all that has changed since the last call."""
         decision, self.decision = self.decision, Decision()
@@ -398,6 +393,3 @@ class State:
             if self.cluster.is_fixed and not live.job.policy.pool:
                 live.is_oversized = self.ledger.exceeds_nodes(live.job.policy) is not None
         self.decision = Decision()  # All this is stored already.
-
-
-Intake = Lookups
