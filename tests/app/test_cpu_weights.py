@@ -7,7 +7,8 @@ from batchctl.app.host.cpu_weights import CpuWeights
 from batchctl.core import cycle
 from batchctl.core.inputs import submit
 from batchctl.core.model.cluster import Capacity, Cluster, Node
-from batchctl.core.state.state import LiveRecords, State
+from batchctl.core.model.decision import LiveRecords
+from batchctl.core.state.state import State
 from batchctl.runner.processes.cgroup import Subtree
 from batchctl.spec.spec import JobSpec, Policy, Shape, Submission
 
