@@ -9,11 +9,11 @@ from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
 from batchctl.core.model.cluster import Drain
+from batchctl.core.model.decision import LiveRecords
 from batchctl.core.model.declared import Fire, Limit, Pool
 from batchctl.core.model.principal import Owner
 from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, RecentUse, Slot
 from batchctl.core.model.transitions import JobState, TaskState
-from batchctl.core.state.state import LiveRecords
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
 from batchctl.store import calls, lists, rows
 from batchctl.store.connections import ReadConnections

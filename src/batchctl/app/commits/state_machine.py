@@ -17,13 +17,13 @@ from batchctl.core import cycle
 from batchctl.core.inputs import nodes
 from batchctl.core.inputs.attempts import on_report
 from batchctl.core.model.cluster import Cluster
-from batchctl.core.model.decision import Decision, Stop
+from batchctl.core.model.decision import Decision, Lookups, Stop
 from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job
 from batchctl.core.model.reports import Ended, Report, Unstarted
 from batchctl.core.model.transitions import TaskState
 from batchctl.core.scheduler.dispatch import SchedulingError
-from batchctl.core.state.state import Lookups, State
+from batchctl.core.state.state import State
 from batchctl.engines.engine import Engine
 from batchctl.errors import UserError
 from batchctl.spec.limits import MOST_TASKS
