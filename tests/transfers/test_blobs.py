@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import grpc
 import pytest
 
-from batchctl import Client, LimitReached, trees
+from batchctl import Client, InvalidRequest, LimitReached, trees
 from batchctl.app.files.snapshots import _from_archive
 from batchctl.client import blobs
 from batchctl.client.wire.transports import iterate_blocking, run_blocking
@@ -199,6 +199,12 @@ def test_a_server_that_stops_keeps_the_whole_blobs_of_an_open_stream(server, new
     sent, wanted = [], pb.FindMissingBlobsRequest(blobs=[sha(content)])
     run_blocking(blobs.Sender(user.connection, sent.append).send(wanted, lambda: [blobs.content_of(content)]))
     assert sum(progress.done_bytes for progress in sent) <= 1
+
+
+def test_a_file_that_changes_after_it_was_hashed_is_named(new_user):
+    changed = blobs.content_of(b"after")._replace(sha256=sha(b"before"), name="train.py")
+    with pytest.raises(InvalidRequest, match=r"'train\.py' changed while it was being sent"):
+        run_blocking(blobs.put(new_user().connection, changed))
 
 
 def test_content_that_does_not_match_its_hash_is_not_kept(server, new_user):

@@ -168,8 +168,10 @@ class Sender:
             except Unavailable as error:
                 await connection.wait_to_retry(error, self._active_at + connection.timeout)
             except InvalidRequest as error:
-                file = next((one for one in contents() if one.name and one.sha256 in error.problem), None)
-                raise changed(file.name) if file else error from None
+                for content in contents():
+                    if content.name and error.field == f"sha256[{content.sha256!r}]":
+                        raise changed(content.name) from None
+                raise
             else:
                 # Asking again might never end: the fingerprint of a file that has changed since stays missing.
                 if wanted.fingerprints and not self._error:

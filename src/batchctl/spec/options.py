@@ -291,11 +291,8 @@ class JobOptions(ProcessOptions, RetryOptions, _JobOrServiceOptions, total=False
         section=Section.OUTPUT, in_pool_jobs=False,
     )]
     stop_messages: Annotated[Mapping[str, Text] | None, Field(
-        Kind.VARIABLES,
-        "Add this last line to those files if a task ends by CAUSE: timeout, memory_limit or stop.",
-        "'CAUSE=PATTERN'",
-        "--stop-message",
-        section=Section.OUTPUT, in_pool_jobs=False,
+        Kind.VARIABLES, "Add this last line to those files if a task ends by CAUSE: timeout, memory_limit or stop.",
+        metavar="'CAUSE=PATTERN'", flag="--stop-message", section=Section.OUTPUT, in_pool_jobs=False,
     )]
     notify_on: Annotated[str | Sequence[str] | None, Field(
         Kind.TEXTS, "Report only these events: started,succeeded,failed,cancelled.", "EVENT",
