@@ -162,7 +162,8 @@ class Incoming:
             self.obsolete.add(name)
         if not is_right:
             (self.directory / name).unlink()
-            raise Invalid("sha256", f"the content of {name} has another hash. If a file has changed, send it again.")
+            problem = "its content has another hash. If a file has changed, send it again."
+            raise Invalid(f"sha256[{piece.fingerprint or piece.digest!r}]", problem)
         self.whole[name] = piece.digest, size
 
     def store(self, whole: Whole) -> None:
