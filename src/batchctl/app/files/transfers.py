@@ -107,12 +107,11 @@ class Transfers:
             case {"type": "read", "ranges": list(ranges)} if len(ranges) <= MOST_RANGES:
                 return {}, await self._read_blobs(requester, list(map(tuple, ranges)))
             case {"type": "store", "sha256": str(digest)} if requester.job.is_internal:
-                await self._blobs.write_from(
-                    requester.owner, pieces_of(digest, len(data), [data]), calls_of(requester.job.id)
-                )
+                pieces = pieces_of(digest, len(data), [data])
+                await self._blobs.write_from(requester.owner, pieces, calls_of(requester.job.id))
                 return {}, b""
             case {"type": "verify", "sha256": str(digest)}:
-                self._blobs.sizes(requester.owner, [digest])
+                self._blobs.sizes(requester.owner, [digest])  # This raises unless the blob is the owner's.
                 await self._blobs.collector.remove_if_damaged(digest)
                 return {}, b""
             case {"type": "look", "path": str(path)}:
@@ -120,9 +119,8 @@ class Transfers:
             case {"type": "input"}:
                 return await os_users.call_as(os_user, _describe_input, self._input_of(requester), self._home), b""
             case {"type": "read_input", "offset": int(offset), "stamp": list(stamp)}:
-                return {}, await os_users.call_as(
-                    os_user, _read_input, self._input_of(requester), self._home, offset, stamp
-                )
+                path = self._input_of(requester)
+                return {}, await os_users.call_as(os_user, _read_input, path, self._home, offset, stamp)
             case {"type": "output", "offset": int(offset), "is_last": bool(is_last)} if requester.spec.output_dir:
                 return {"fits": await self._receive_output(requester, OutputPiece(offset, data, is_last))}, b""
         raise WrongState("the server does not understand the request.")
@@ -181,10 +179,10 @@ class Transfers:
 
     async def _trim_after_end(self, job: Job, directory: str) -> None:
         """Removes the files of its upload that the job has not changed. They would stay for as long as its logs."""
+        from batchctl.runner.transfers.directories import remove_unchanged  # Only jobs with an upload need it.
+
         with suppress(UserError, RuntimeError):  # The second comes from a server that is stopping, and has no threads.
             await self._wait_for_end(job)
-            from batchctl.runner.transfers.directories import remove_unchanged  # Only jobs with an upload need it.
-
             await os_users.call_as(job.os_user, remove_unchanged, directory)
         del self._trimmers[job.id]
 
