@@ -1,5 +1,7 @@
 """What the controllers of pools and pipelines ask for."""
 
+from typing import NamedTuple
+
 import pytest
 
 from batchctl.core import cycle
@@ -51,6 +53,21 @@ def test_a_pool_leaves_no_gap_in_the_ids_of_jobs():
     first = submit.on_submit(state, Submission(JobSpec(), "ann"), lambda _: None, 0)
     pools.on_create(state, pool_submission(PoolRules("p"), size=1), 0)
     assert (first, submit.on_submit(state, Submission(JobSpec(), "ann"), lambda _: None, 0)) == (1, 2)
+
+
+def test_a_new_kind_of_declared_object_is_stored_and_loaded_with_no_code_of_its_own():
+    class Sensor(NamedTuple):
+        name: str
+        key: int
+
+    state, sensor = State(CLUSTER, LiveRecords()), Sensor("inbox", 1)
+    Update(sensor).apply(state, 0)
+    decision = cycle.decide(state, 0)
+    assert decision.has_writes
+    state = State(CLUSTER, LiveRecords(declared=list(decision.declared.values())))
+    assert state.declared(Sensor) == {"inbox": sensor}
+    state.remove_declared(sensor)
+    assert cycle.decide(state, 0).declared == {(Sensor, 1): None}
 
 
 def test_a_job_after_an_unneeded_one_does_not_say_that_it_failed():

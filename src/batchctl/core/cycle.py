@@ -16,7 +16,6 @@ from batchctl.core.scheduler.dispatch import dispatch
 from batchctl.core.state.live import LiveJob, earliest
 from batchctl.core.state.state import State
 
-_REPLICA_NOUNS = {JobKind.POOL: "worker", JobKind.SERVICE: "replica"}
 CONTROLLERS: tuple[Controller[Any, Any], ...] = (
     schedules.CONTROLLER,
     dependencies.CONTROLLER,
@@ -103,7 +102,8 @@ def _fail_unschedulable(state: State, now: float) -> bool:
         if refusal := state.ledger.exceeds_nodes(live.job.policy):
             message = refusal.problem
             if live.job.replicas is not None:
-                message = f"each {_REPLICA_NOUNS[live.job.kind]} {refusal.need}"
+                noun = "worker" if live.job.kind is JobKind.POOL else "replica"
+                message = f"each {noun} {refusal.need}"
             fail_to_start(state, live, Failure(FailureKind.UNSCHEDULABLE, message), now)
             has_failed = True
     return has_failed
