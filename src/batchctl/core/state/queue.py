@@ -39,10 +39,10 @@ class Queue:
         self._share_of = share_of
         self._limits = limits
         self._subqueues: dict[tuple[str, SlotRequest], Subqueue] = {}
-        self._trees: dict[str, dict[RequestKind, Subqueue]] = {}  # the roots of each user's
+        self._trees: dict[str, dict[RequestKind, Subqueue]] = {}  # by user, the root of each of their trees
         self._heads: dict[tuple[str, RequestKind], Subqueue] = {}
-        self._root: Subqueue | None = None  # of the heads
-        self._turns = itertools.count(1)
+        self._root: Subqueue | None = None  # the root of the tree of heads
+        self._turns = itertools.count(1)  # stands in for a clock, to order the next two
         self._reserved: dict[int, int] = {}  # the turn in which each job first reserved capacity
         self._served: dict[str, int] = {}  # the turn in which each user last got a slot
         self._parked: dict[Hashable, dict[Subqueue, None]] = {}  # by what they wait for

@@ -28,7 +28,7 @@ class SlotRequest(Struct, frozen=True, cache_hash=True):
     shape: Shape
     slots: int  # at once; more than 1 for a gang
     time_limit: float
-    job_id: int = 0  # Set with `max_per_node`, where the job's own slots matter too.
+    job_id: int = 0  # set only with `max_per_node`, since then the job's own slots decide whether another fits
 
     @classmethod
     def for_job(cls, job: Job) -> "SlotRequest":
