@@ -5,7 +5,8 @@ The result can be an instant ahead of the store. Waiting for a commit would run 
 
 import time
 from collections.abc import Hashable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
@@ -17,8 +18,7 @@ from batchctl.core.scheduler.wait_reasons import WaitReason, wait_reason
 from batchctl.spec.spec import Shape
 
 
-@dataclass(frozen=True, slots=True)
-class Holder:
+class Holder(Struct, frozen=True):
     job: Job  # It may be internal.
     slots: list[Slot]
 

@@ -8,9 +8,10 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
@@ -21,14 +22,12 @@ _LONGEST_WAIT = 0.3
 _MOST_ENTRIES = 64
 
 
-@dataclass(frozen=True, slots=True)
-class ScanResult(Generic[_Value]):
+class ScanResult(Struct, Generic[_Value], frozen=True):
     value: _Value | None  # None until the first scan has finished
     is_current: bool  # If not, ask again soon.
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct):
     value: Any = None
     version: object = None
     cooldown_until: float = 0.0

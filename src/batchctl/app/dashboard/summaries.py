@@ -5,10 +5,11 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, count
 from typing import Self
+
+from msgspec import Struct
 
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.jobs.failures import group_failures
@@ -34,8 +35,7 @@ _USAGE_STEPS = 120
 _RECENT_PER_SLOT, _LEAST_RECENT = 5, 1000
 
 
-@dataclass(frozen=True, slots=True)
-class Measures:
+class Measures(Struct, frozen=True):
     """The durations and peak memory of the attempts that succeeded or failed."""
 
     durations: list[float]  # sorted
@@ -45,8 +45,7 @@ class Measures:
     largest: list[Measure]
 
 
-@dataclass(frozen=True, slots=True)
-class Cell:
+class Cell(Struct, frozen=True):
     """A square of the map: consecutive tasks of a job. In a retry, their indexes can have gaps."""
 
     first: int
@@ -54,8 +53,7 @@ class Cell:
     counts: Counter[TaskState]
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """Resources in use over time. Each list has the mean of every step."""
 
     since: float

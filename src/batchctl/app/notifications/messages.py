@@ -2,9 +2,11 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from urllib.parse import quote
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from batchctl import units
 from batchctl.app.jobs import failures
@@ -22,16 +24,14 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e
 _CHAT_MARKUP = re.compile(r"(?<!\w)@(?=\S)|<(?=[!#])|\](?=\()")
 
 
-@dataclass(frozen=True, slots=True)
-class CommonestFailure:
+class CommonestFailure(Struct, frozen=True):
     job_id: int
     message: str
     task_count: int
     task_index: int  # of the task that printed `last_lines`
 
 
-@dataclass(frozen=True, slots=True)
-class Message:
+class Message(Struct, frozen=True):
     notice: Notice
     link: str
     commonest: CommonestFailure | None

@@ -5,9 +5,11 @@ import json
 import random
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.app.dashboard.scans import ScanCache, ScanResult
 from batchctl.app.results.conditions import Row, comparable
@@ -32,16 +34,14 @@ class Dot(NamedTuple):
     row: Row  # its first two cells, which say what task it is
 
 
-@dataclass(frozen=True, slots=True)
-class Plot:
+class Plot(Struct, frozen=True):
     x: str
     y: str
     dots: list[Dot]  # a sample, with the lowest and the highest, if there are many
     count: int
 
 
-@dataclass(frozen=True, slots=True)
-class View:
+class View(Struct, frozen=True):
     """What the dashboard's page of results shows."""
 
     columns: list[Column]

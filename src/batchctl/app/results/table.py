@@ -9,11 +9,12 @@ import json
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property, partial
 from itertools import chain, compress, islice
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from batchctl import cells
 from batchctl.app.launching import task_values
@@ -51,8 +52,7 @@ class Column(NamedTuple):
     is_numeric: bool = False  # It is a parameter, and each of its values spells a number or is empty.
 
 
-@dataclass(frozen=True, slots=True)
-class Query:
+class Query(Struct, frozen=True):
     sort: tuple[str, ...] = ()  # names of columns, each maybe after a minus
     where: str = ""
     limit: int | None = None

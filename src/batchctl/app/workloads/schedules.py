@@ -4,8 +4,8 @@ import asyncio
 import heapq
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl.app.access.tokens import Tokens
@@ -30,8 +30,7 @@ from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import JobFilter, Reader
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
+class Work(Struct, frozen=True):
     """What a schedule submits each time that it fires. Without `links` it is one job, and otherwise a pipeline."""
 
     specs: Sequence[JobSpec]
@@ -41,14 +40,12 @@ class Work:
     services: Sequence[tuple[ServiceRules, JobSpec]] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class FireView:
+class FireView(Struct, frozen=True):
     fire: Fire
     job_state: JobState | None  # of its job or pipeline, unless that has been deleted
 
 
-@dataclass(frozen=True, slots=True)
-class ScheduleView:
+class ScheduleView(Struct, frozen=True):
     schedule: Schedule
     is_readable: bool  # If not, only its name, its owner and whether it is paused may be shown.
     fires: Sequence[FireView] = ()  # newest first

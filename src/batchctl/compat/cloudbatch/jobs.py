@@ -1,8 +1,10 @@
 """Reads jobs and tasks as Cloud Batch's service sees them. The methods that are not async are thread-safe."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
 from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.app.access import visibility
 from batchctl.app.app import App
@@ -30,15 +32,13 @@ class CloudTaskState(Enum):
     UNEXECUTED = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class CloudTask:
+class CloudTask(Struct, frozen=True):
     index: int
     state: CloudTaskState
     attempts: list[Attempt]  # the last few, oldest first
 
 
-@dataclass(frozen=True, slots=True)
-class Details:
+class Details(Struct, frozen=True):
     """What a reply says of a job beyond its record."""
 
     given: bytes | JobSpec  # Google's message, if the job came as one

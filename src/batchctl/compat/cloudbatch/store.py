@@ -4,10 +4,11 @@ A job that was submitted through another API has no row here. It is listed in `O
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, replace
 from enum import StrEnum, auto
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 from sqlalchemy import (
     ColumnElement,
     Executable,
@@ -49,8 +50,7 @@ class Verb(StrEnum):
     DELETE = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class NewJob:
+class NewJob(Struct, frozen=True):
     """What `CreateJob` says of a job beside its spec."""
 
     parent: Parent
@@ -73,16 +73,14 @@ class NewJob:
             extra_rows.append((operations.name, creation.values()))
 
 
-@dataclass(frozen=True, slots=True)
-class NamedJob:
+class NamedJob(Struct, frozen=True):
     name: str
     job: Job
     labels: Mapping[str, str]
     deleting_since: float | None
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(Struct, frozen=True):
     verb: Verb
     job_id: int
     target: str  # the job's name
