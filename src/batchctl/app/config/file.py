@@ -3,9 +3,10 @@
 import codecs
 import re
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+
+from msgspec import Struct
 
 from batchctl import units
 from batchctl.errors import CannotServe
@@ -18,8 +19,7 @@ _LONG_DOTTED_KEY = re.compile(
 TABLES = ("volumes", "secrets")
 
 
-@dataclass(frozen=True)
-class ConfigFile:
+class ConfigFile(Struct, frozen=True):
     path: Path
     source: str
     values: dict[str, Any]

@@ -11,7 +11,6 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-import pathspec  # noqa: F401  `_scan` needs it as another user, who may be unable to read Python's files.
 from msgspec.structs import replace
 
 from batchctl import os_users, snapshots, trees, units
@@ -34,6 +33,8 @@ _MOST_BYTES_OF_INPUTS = 1024 * 1024
 class Snapshots:
     def __init__(self, home: Home, settings: Settings, blobs: Blobs, reader: Reader) -> None:
         self._is_on_ray = bool(settings.ray_address)  # The server's own Ray has only this machine.
+        if self._is_on_ray:
+            import pathspec  # noqa: F401  `_scan` needs it as another user, who may be unable to read Python's files.
         self._reader = reader
         self._home = str(home.path)
         self._blobs = blobs

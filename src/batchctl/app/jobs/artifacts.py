@@ -4,10 +4,11 @@ import asyncio
 import hashlib
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, islice
 from typing import TypeVar
+
+from msgspec import Struct
 
 from batchctl.app.jobs.artifact_blobs import ArtifactBlobs
 from batchctl.app.jobs.logs import has_pruned_logs
@@ -28,14 +29,12 @@ _ABSENT = "its artifacts are missing: their collection was cut short, or a resto
 _Result = TypeVar("_Result")
 
 
-@dataclass(frozen=True, slots=True)
-class Artifact:
+class Artifact(Struct, frozen=True):
     attempt_id: AttemptId
     entry: Entry
 
 
-@dataclass(frozen=True, slots=True)
-class Omission:
+class Omission(Struct, frozen=True):
     """Something that was declared and not collected."""
 
     attempt_id: AttemptId

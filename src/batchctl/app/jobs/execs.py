@@ -10,8 +10,9 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, closing, suppress
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watch, Watchers
@@ -48,8 +49,7 @@ class Share(NamedTuple):
     gpus: int
 
 
-@dataclass(frozen=True, slots=True)
-class Program:
+class Program(Struct, frozen=True):
     """A command to run beside a task, as `batchctl exec` does."""
 
     job_id: int

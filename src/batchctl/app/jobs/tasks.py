@@ -3,8 +3,9 @@
 import asyncio
 import heapq
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import groupby, islice
+
+from msgspec import Struct
 
 from batchctl.app.jobs.failures import group_failures
 from batchctl.app.launching import task_values
@@ -18,8 +19,7 @@ from batchctl.store.reader import FailureGroup
 from batchctl.store.store import Store
 
 
-@dataclass(frozen=True, slots=True)
-class Task:
+class Task(Struct, frozen=True):
     job_id: int
     index: int
     state: TaskState

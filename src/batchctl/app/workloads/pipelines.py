@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl.app.commits.loop import CommitLoop
@@ -23,8 +23,7 @@ from batchctl.store.job_cache import JobCache
 from batchctl.store.reader import JobFilter, JobView
 
 
-@dataclass(frozen=True, slots=True)
-class PipelineView:
+class PipelineView(Struct, frozen=True):
     pipeline: Pipeline
     jobs: dict[int, JobView]  # by id, with those that a retry has replaced
     names_of_deleted: dict[int, str]  # by id
