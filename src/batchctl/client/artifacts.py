@@ -5,16 +5,19 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from batchctl import units
 from batchctl.client import calls, logger
 from batchctl.client.errors import BatchctlError, InvalidRequest
-from batchctl.client.saving import PathConflict, Target
 from batchctl.client.wire.connection import Connection
 from batchctl.errors import quoted
 from batchctl.v1 import artifact_service_pb2 as pb
 from batchctl.v1.job_service_pb2 import GetJobRequest
 from batchctl.wire_text import from_wire
+
+if TYPE_CHECKING:
+    from batchctl.client.saving import Target
 
 _MOST_WARNINGS = 25
 
@@ -65,6 +68,8 @@ async def download(
     connection: Connection, request: pb.ListArtifactsRequest, directory: Path, overwrite: bool
 ) -> AsyncGenerator[Path, None]:
     """Yields each file once it is in place. A conflict does not stop the others, and is raised at the end."""
+    from batchctl.client.saving import PathConflict, Target  # Most commands do not need it.
+
     job = (await connection.call(lambda stubs: stubs.jobs.GetJob, GetJobRequest(job_id=request.job_id))).job
     is_array = job.spec.task_count > 1  # as first submitted, so that a retry's files join those of its original
     first_conflict = None
@@ -86,7 +91,7 @@ async def download(
         )
 
 
-async def _save(connection: Connection, artifact: pb.Artifact, target: Target) -> None:
+async def _save(connection: Connection, artifact: pb.Artifact, target: "Target") -> None:
     offload = connection.transport.offload
     mode = 0o777 if artifact.executable else 0o666
     try:
