@@ -327,7 +327,7 @@ class Container(Struct, frozen=True):
     internal_network: bool = False
 
     @classmethod
-    def of_job(cls, image: str) -> Self:
+    def from_image(cls, image: str) -> Self:
         """The container that a job's `image` is short for."""
         return cls(image, workdir=JOB_WORKDIR)
 

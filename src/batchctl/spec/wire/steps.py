@@ -52,7 +52,7 @@ def _step_from(prefix: str, message: spec_pb2.Step, image_of_job: str) -> Step:
             f"{prefix}container", fields["container"], runs_a_script=runs_a_script, in_background=message.background
         )
     elif image_of_job:
-        fields["container"] = Container.of_job(image_of_job)
+        fields["container"] = Container.from_image(image_of_job)
     _check_one_of(
         prefix[:-1],
         may_be_none="container" in fields,
@@ -68,7 +68,11 @@ def _step_from(prefix: str, message: spec_pb2.Step, image_of_job: str) -> Step:
 def steps_to(steps: Sequence[Step]) -> dict[str, Any]:
     """The fields of a message, with the short forms `image`, `setup`, `command` and `run` where they apply."""
     fields: dict[str, Any] = {}
-    if steps and (first := steps[0].container) and {one.container for one in steps} == {Container.of_job(first.image)}:
+    if (
+        steps
+        and (first := steps[0].container)
+        and {one.container for one in steps} == {Container.from_image(first.image)}
+    ):
         fields["image"] = to_wire(first.image)
         steps = [replace(step, container=None) for step in steps]
     if len(steps) > 1 and steps[0].script and steps[0] == Step(script=steps[0].script, setup=True):
