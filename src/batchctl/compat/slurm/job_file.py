@@ -4,7 +4,7 @@ import os
 import re
 
 from batchctl.compat.slurm import programs, script, translation
-from batchctl.compat.slurm.values import FAILED, SlurmError
+from batchctl.compat.slurm.values import SlurmError
 from batchctl.jobfiles.job import FileJob
 from batchctl.jobfiles.nodes import BadFile, Place
 
@@ -50,8 +50,7 @@ def read(data: bytes, file: str) -> FileJob:
         job.spec = translation.spec_of(options, os.path.basename(file), os.getcwd(), list, job.warnings.append)
         translation.set_script(job.spec, options, text, [], os.path.abspath(file))
     except SlurmError as error:
-        problem = error.problem.removeprefix(FAILED).removeprefix("sbatch: ").partition("\nTry ")[0]
-        raise BadFile(places.get(error.field, place), problem.replace("\n", " ")) from None
+        raise BadFile(places.get(error.field, place), error.problem.replace("\n", " ")) from None
     if "chdir" not in options:
         job.spec.workdir = ""  # The flags, and which server it goes to, decide that.
     job.origins = {field: places[one] for field, some in _OPTIONS_BY_FIELD.items() for one in some if one in places}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from batchctl.compat.slurm import values
 from batchctl.compat.slurm.options import Options, number
-from batchctl.compat.slurm.values import FAILED, SlurmError
+from batchctl.compat.slurm.values import SlurmError
 from batchctl.spec import limits
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def spread(options: Options, nodes: int, warn: Warn) -> list[int]:
         warn(f"can't run {ranks} processes on {nodes} nodes, setting nnodes to {ranks}")
         nodes = ranks
     if nodes > limits.GANG:
-        raise SlurmError(f"{FAILED}Node count specification invalid: the limit is {limits.GANG:,}.", "nodes")
+        raise values.submission_failed(f"Node count specification invalid: the limit is {limits.GANG:,}.", "nodes")
     return [ranks // nodes + (node < ranks % nodes) for node in range(nodes)]
 
 

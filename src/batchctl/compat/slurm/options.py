@@ -130,8 +130,8 @@ class Syntax:
         return value
 
     def _misuse(self, problem: str) -> SlurmError:
-        advice = f'Try "{self.program} --help" for more information'
-        return SlurmError(f"{self.program}: {problem}\n{advice}", code=self._code, is_bare=True)
+        advice = f'\nTry "{self.program} --help" for more information'
+        return SlurmError(problem, code=self._code, is_bare=True, prefix=f"{self.program}: ", suffix=advice)
 
     def _help(self) -> str:
         letters = {name: f"-{letter}, " for letter, name in self._names.items()}

@@ -82,7 +82,7 @@ def report(program: str, error: Exception) -> int:
     lead = f"{program}: error: "
     code = 1
     if isinstance(error, SlurmError):
-        text, code = error.problem, error.code
+        text, code = error.text, error.code
         if error.is_bare:
             lead = ""
     elif isinstance(error, UserError | OSError):

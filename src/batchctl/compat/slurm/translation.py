@@ -11,7 +11,7 @@ from contextlib import suppress
 from batchctl.compat.slurm import layouts, values
 from batchctl.compat.slurm.layouts import Layout, Nodes, Warn
 from batchctl.compat.slurm.options import SBATCH, SRUN, Options
-from batchctl.compat.slurm.values import FAILED, JobId, SlurmError, count, escaped, invalid
+from batchctl.compat.slurm.values import JobId, SlurmError, count, escaped, invalid
 from batchctl.spec import limits
 from batchctl.spec.indexes import IndexSet
 from batchctl.v1 import spec_pb2
@@ -158,7 +158,9 @@ def _set_nodes(spec: JobSpec, options: Options, nodes: Nodes) -> None:
     if not known:
         raise SlurmError(f"--{option} needs the names of the server's nodes. Use `sbatch`, or --constraint.", option)
     if wanted - known.keys() or not (allowed := (wanted or known.keys()) - unwanted):
-        raise SlurmError(f"{FAILED}Invalid node name specified. `sinfo -N` lists the nodes for --{option}.", option)
+        raise values.submission_failed(
+            f"Invalid node name specified. `sinfo -N` lists the nodes for --{option}.", option
+        )
     if allowed != known.keys():
         ids = (known[name].labels.get(_NODE_ID, "") for name in sorted(allowed if wanted else known.keys() - allowed))
         spec.require.append(f"{_NODE_ID}{'=' if wanted else '!='}{','.join(ids)}")
@@ -204,7 +206,7 @@ def _set_dependencies(spec: JobSpec, options: Options) -> None:
             raise ValueError(text)
     except (ValueError, KeyError, SlurmError):
         problem = f"--dependency={text} is not singleton, or one of {', '.join(_CONDITIONS)} with :ID."
-        raise SlurmError(f"{FAILED}Job dependency problem: {problem}", "dependency") from None
+        raise values.submission_failed(f"Job dependency problem: {problem}", "dependency") from None
 
 
 def _dependencies(text: str) -> Iterator[Dependency]:
@@ -226,7 +228,7 @@ def _set_array(spec: JobSpec, text: str) -> None:
         indexes = IndexSet.parse(ranges.removeprefix("[").removesuffix("]"))
         spec.max_parallel = int(limit) if has_limit else 0
     except ValueError:
-        raise SlurmError(f"{FAILED}Invalid job array specification", "array") from None
+        raise values.submission_failed("Invalid job array specification", "array") from None
     if spec.gang:
         raise SlurmError(
             "--array with more than one node is not supported by batchctl. Submit a job for each.", "array"

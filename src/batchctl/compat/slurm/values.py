@@ -34,16 +34,33 @@ _NAMED_HOURS = {"midnight": 0, "elevenses": 11, "noon": 12, "fika": 15, "teatime
 
 
 class SlurmError(UserError):
-    """Printed as `PROGRAM: error: PROBLEM`, or as it is if `is_bare`. `field` is the option that it is about."""
+    """Printed as `PROGRAM: error: PROBLEM`, or as it is if `is_bare`. `field` is the option that it is about.
 
-    def __init__(self, problem: str, option: str = "", *, code: int = 1, is_bare: bool = False) -> None:
+    `prefix` and `suffix` are what Slurm's commands print around the problem. An error in a job file leaves them out.
+    """
+
+    def __init__(
+        self,
+        problem: str,
+        option: str = "",
+        *,
+        code: int = 1,
+        is_bare: bool = False,
+        prefix: str = "",
+        suffix: str = "",
+    ) -> None:
         super().__init__(problem, field=option)
+        self.text = prefix + problem + suffix
         self.code = code
         self.is_bare = is_bare
 
 
 def invalid(option: str) -> SlurmError:
     return SlurmError(f"Invalid --{option} specification", option, code=255)
+
+
+def submission_failed(problem: str, option: str) -> SlurmError:
+    return SlurmError(problem, option, prefix=FAILED)
 
 
 def bare(message: str) -> SlurmError:
