@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import pwd
+import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 # What Python needs to find its modules. The rest of the server's environment may hold secrets.
 _PYTHON_VARIABLES = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
 
@@ -154,10 +156,14 @@ async def _exchange(loop: "AbstractEventLoop", channel: socket.socket, request: 
 
 def answer_call() -> None:
     """The other process of `call_as`. Unpickling the call imports the function's module, while we are still root."""
+    import ctypes  # Only this process needs it.
+
     with socket.socket(fileno=0) as channel, channel.makefile("rb") as requests:
         user, function, args, kwargs = pickle.load(requests)
         if user.uid != os.geteuid():
             become(user)
+        # A call that never returns must not outlive a killed server. A change of user clears this, so it comes after.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         os.umask(0o022)
         try:
             reply = "result", function(*args, **kwargs)

@@ -54,6 +54,14 @@ def test_a_job_fails_if_its_inputs_cannot_be_listed_and_a_retry_lists_them_again
     assert "no file matches" in client.submit("true", each_file="*.none", expand_at_start=True).wait().failure.message
 
 
+def test_a_pattern_that_takes_for_ever_to_match_holds_up_only_its_own_job(client, tmp_path):
+    (tmp_path / ("a" * 100)).touch()
+    slow = client.submit("true", each_file="*(a|aa)b", expand_at_start=True)
+    client.submit("true", each_file="a*", expand_at_start=True).wait(check=True)
+    slow.cancel()
+    assert state_of(slow.wait()) == "CANCELLED"
+
+
 def test_run_follows_a_job_whose_inputs_are_listed_late(server, tmp_path):
     for stem in "ab":
         (tmp_path / f"{stem}.txt").touch()

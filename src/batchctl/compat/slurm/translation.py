@@ -158,9 +158,8 @@ def _set_nodes(spec: JobSpec, options: Options, nodes: Nodes) -> None:
     if not known:
         raise SlurmError(f"--{option} needs the names of the server's nodes. Use `sbatch`, or --constraint.", option)
     if wanted - known.keys() or not (allowed := (wanted or known.keys()) - unwanted):
-        raise values.submission_failed(
-            f"Invalid node name specified. `sinfo -N` lists the nodes for --{option}.", option
-        )
+        problem = f"Invalid node name specified. `sinfo -N` lists the nodes for --{option}."
+        raise values.submission_failed(problem, option)
     if allowed != known.keys():
         ids = (known[name].labels.get(_NODE_ID, "") for name in sorted(allowed if wanted else known.keys() - allowed))
         spec.require.append(f"{_NODE_ID}{'=' if wanted else '!='}{','.join(ids)}")
