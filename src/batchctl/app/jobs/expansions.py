@@ -6,6 +6,7 @@ Nothing is stored until a list is whole. So a new server, or this one after a fa
 import asyncio
 import json
 import logging
+import re
 from collections import defaultdict
 from functools import partial
 
@@ -31,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _LISTINGS_AT_ONCE = 2  # for each OS user, so that one user's slow file system delays no other's jobs
 _RETRY_DELAY = 3.0
+_MOST_STARS_IN_THREAD = 3
 
 
 class Expansions:
@@ -160,8 +162,10 @@ async def _list_inputs(spec: JobSpec, os_user: str | None, access: Access | None
         path = account.resolve(spec.each_line, workdir)
         return await os_users.call_as(os_user, at_start.list_lines, path, workdir, output_dir, spec.input_root)
     command = "\n".join(text for step in spec.steps for text in (step.script, *step.command))
-    # A bucket is listed with the job's variables, so even the server's own user needs a separate process for it.
-    run_as = (os_users.other(os_user) or os_users.own()) if access else os_user
+    # Even the server's own user may need a separate process. A bucket is listed with the job's variables, and a slow
+    # match in a thread would hold the GIL and stop the whole server.
+    needs_process = access is not None or _may_match_slowly(spec.each_file)
+    run_as = (os_users.other(os_user) or os_users.own()) if needs_process else os_user
     return await os_users.call_as(
         run_as,
         at_start.list_files,
@@ -172,3 +176,8 @@ async def _list_inputs(spec: JobSpec, os_user: str | None, access: Access | None
         access,
         skip_existing=spec.skip_existing,
     )
+
+
+def _may_match_slowly(pattern: str) -> bool:
+    """An extglob group can take exponential time, and each further `*` multiplies it by the length of a name."""
+    return "(" in pattern or len(re.findall(r"\*+", pattern)) > _MOST_STARS_IN_THREAD
