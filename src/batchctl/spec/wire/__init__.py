@@ -3,7 +3,7 @@
 Start reading at `jobs.spec_from`. The conversions of `services` and `schedules` are imported from those modules.
 """
 
-from batchctl.spec.wire.changes import amended
+from batchctl.spec.wire.changes import with_retry_changes
 from batchctl.spec.wire.jobs import (
     DEFAULTS,
     inheritance_from,
@@ -30,7 +30,6 @@ from batchctl.spec.wire.values import (
 
 __all__ = [
     "DEFAULTS",
-    "amended",
     "condition_from",
     "cpu_milli_from",
     "dependency_to",
@@ -51,6 +50,7 @@ __all__ = [
     "time_from",
     "time_to",
     "timeout_from",
+    "with_retry_changes",
     "with_task_count",
     "worker_to",
 ]

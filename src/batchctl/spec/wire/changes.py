@@ -21,7 +21,7 @@ _ALTERNATIVES = ({*WHAT_RUNS, "arguments", "pool"}, WHICH_TASKS, {"workdir", "wo
 _MERGED = {"env", "env_patterns", "secrets", "secret_refs", "labels", "resources"}
 
 
-def amended(request: RetryJobRequest, spec: JobSpec) -> JobSpec:
+def with_retry_changes(request: RetryJobRequest, spec: JobSpec) -> JobSpec:
     """The spec with the changes that a retry asks for."""
     if spec.policy.pool and request.resources.ListFields():
         raise Invalid("resources", "are those of the pool's workers. Make another pool, and submit the job again.")
