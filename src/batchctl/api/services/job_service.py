@@ -23,7 +23,7 @@ from batchctl.app.app import App
 from batchctl.app.jobs.logs import LogQuery
 from batchctl.errors import Invalid
 from batchctl.spec import checks, limits
-from batchctl.spec.wire import amended, seconds_from, signal_target_from, spec_to, time_from, time_to
+from batchctl.spec.wire import seconds_from, signal_target_from, spec_to, time_from, time_to, with_retry_changes
 from batchctl.store.reader import JobFilter
 from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
@@ -55,7 +55,7 @@ class JobService:
     async def RetryJob(self, request: pb.RetryJobRequest, call: Call) -> pb.RetryJobResponse:
         job_id = await self._app.retries.retry(
             request.job_id,
-            partial(amended, request),
+            partial(with_retry_changes, request),
             request_id_from(request),
             call.by,
             again=request.again,
