@@ -97,7 +97,7 @@ def _stamped(stamps: IO[bytes]) -> Iterator[tuple[bytes, bytes, bytes]]:
             yield path, stamp, line[len(stamp) + 1 :] + b"\0"
 
 
-def of_files(paths: Iterable[str]) -> Iterator[Found]:
+def walk_files(paths: Iterable[str]) -> Iterator[Found]:
     """Files by their absolute paths, with the directories above them, for a tree of `/`. Links are followed."""
     directory = b""
     for path in sorted({os.fsencode(path).lstrip(b"/") for path in paths}):
@@ -108,7 +108,7 @@ def of_files(paths: Iterable[str]) -> Iterator[Found]:
         yield path, os.stat(b"/" + path)
 
 
-def of_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
+def walk_directory(root: str, left_out: Collection[str]) -> Iterator[Found]:
     """Walks `root` without `left_out`, `.git`, and what `.gitignore` and `.batchignore` ignore. Give real paths."""
     top = os.path.join(root, "")
     named = {os.fsencode(path.removeprefix(top)) for path in left_out if path.startswith(top)}

@@ -72,7 +72,7 @@ def test_a_setting_below_a_table_is_refused_with_its_line(tmp_path, table, line)
 
 def test_a_secret_in_quotes_may_have_a_settings_name(tmp_path):
     settings = settings_from(tmp_path, b'web = "off"\n[secrets]\n"web" = "hush"')
-    assert (settings.web, settings.named_tables.secret("secret_refs", "web")) == (None, "hush")
+    assert (settings.web, settings.volumes_and_secrets.secret("secret_refs", "web")) == (None, "hush")
 
 
 @pytest.mark.parametrize("setting", ["--config", "--tls-cert"])

@@ -28,7 +28,7 @@ import os, sys
 if "batchctl.runner" in sys.orig_argv:
     from batchctl.runner.runner import Attempt, Worker
     from batchctl.runner.processes.memory import MemoryGuard
-    from batchctl.runner.logwriter import WatchedLog
+    from batchctl.runner.logwriter import AttemptLog
     from batchctl.runner.steps import StepStarter
 
     def wrap(owner, name):
@@ -40,7 +40,7 @@ if "batchctl.runner" in sys.orig_argv:
         setattr(owner, name, method)
 
     wrap(Attempt, "__init__"), wrap(Attempt, "on_leader_exit"), wrap(Worker, "give")
-    wrap(StepStarter, "start"), wrap(MemoryGuard, "_used"), wrap(WatchedLog, "write")
+    wrap(StepStarter, "start"), wrap(MemoryGuard, "_used"), wrap(AttemptLog, "write")
 """
 HANGING_PUBLISHER = """
 import os, sys, time
@@ -87,7 +87,7 @@ def test_an_error_in_handling_one_attempt_fails_that_attempt_alone(serve, new_ga
         ("Attempt.__init__", "COULD_NOT_START", {"run": "true"}),
         ("StepStarter.start", "COULD_NOT_START", {"run": "true"}),
         ("Attempt.on_leader_exit", "LOST", {"run": leave_a_daemon}),
-        ("WatchedLog.write", "LOST", {"run": "echo; sleep 600"}),
+        ("AttemptLog.write", "LOST", {"run": "echo; sleep 600"}),
         ("MemoryGuard._used", "LOST", {"run": "sleep 600", "resources": {"memory": 2**30}}),
         ("Worker.give", "LOST", {"pool": "one"}),
     ]:

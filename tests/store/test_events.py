@@ -11,7 +11,7 @@ from batchctl.core.model.events import JobEvent, JobEventType, PoolEvent, PoolEv
 from batchctl.core.model.records import AttemptId, Failure, FailureKind
 from batchctl.core.model.transitions import JobState, TaskState
 from batchctl.spec.spec import PoolRules, Shape
-from batchctl.store.maintenance import Ending
+from batchctl.store.retention import Ending
 from batchctl.store.store import Store
 
 KINDS = ("job", "task", "pool")

@@ -15,7 +15,7 @@ EMPTY = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 def take(root, earlier=b""):
     """Returns the entries and the stamps."""
     stamps, tree = io.BytesIO(), io.BytesIO()
-    snapshots.write(str(root), snapshots.of_directory(str(root), ()), io.BytesIO(earlier), stamps, tree)
+    snapshots.write(str(root), snapshots.walk_directory(str(root), ()), io.BytesIO(earlier), stamps, tree)
     return list(trees.read(io.BytesIO(tree.getvalue()))), stamps.getvalue()
 
 
@@ -72,7 +72,7 @@ def test_each_file_of_a_list_is_found_in_its_tree(tmp_path):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(os.fsencode(path))
     tree = io.BytesIO()
-    snapshots.write("/", snapshots.of_files(map(str, reversed(paths))), io.BytesIO(), io.BytesIO(), tree)
+    snapshots.write("/", snapshots.walk_files(map(str, reversed(paths))), io.BytesIO(), io.BytesIO(), tree)
 
     assert sum(entry.is_file for entry in trees.read(io.BytesIO(tree.getvalue()))) == len(paths)
     assert [trees.find(tree, os.fsencode(path)[1:]).size for path in paths] == [len(os.fsencode(one)) for one in paths]

@@ -69,7 +69,7 @@ class Buckets:
         self._lock = threading.Lock()
 
     @classmethod
-    def of_job(cls, access: Access, env: dict[str, str]) -> Self:
+    def for_job(cls, access: Access, env: dict[str, str]) -> Self:
         """The buckets of a job. It replaces this process's variables, so the process must work for that job alone."""
         access = Access(env=access["env"] | env, scope=access["scope"])
         credentials.adopt(access)

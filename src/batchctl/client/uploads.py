@@ -142,12 +142,12 @@ def _take_all(
         root = os.path.realpath(from_wire(spec.workdir))
         # The home of a local server holds secrets, and the upload itself.
         left_out = filter(None, (from_wire(spec.output_dir), str(connection.endpoint.home.path), _stamps_directory()))
-        found = snapshots.of_directory(root, list(map(os.path.realpath, left_out)))
+        found = snapshots.walk_directory(root, list(map(os.path.realpath, left_out)))
         taken["workdir_tree"] = _Snapshot(root, root, _reported(found, connection.on_upload), files)
     if spec.input_tree == UNSENT:
         inputs = [from_wire(one) for message in lists for one in message.inputs]
         key = f"inputs in {from_wire(spec.input_root) or os.path.dirname(inputs[0])}"
-        taken["input_tree"] = _Snapshot(key, "/", _reported(snapshots.of_files(inputs), connection.on_upload), files)
+        taken["input_tree"] = _Snapshot(key, "/", _reported(snapshots.walk_files(inputs), connection.on_upload), files)
     return taken
 
 

@@ -46,7 +46,7 @@ class RunnerStream:
                 if kind != Kind.MESSAGE:
                     return Output(Kind(kind), data)
                 message: frames.FromRunner = json.loads(data)
-                return message if json_lines.fits(message, frames.FromRunner) else None
+                return message if json_lines.has_type(message, frames.FromRunner) else None
         return None
 
     def interrupt(self) -> None:

@@ -24,7 +24,7 @@ from batchctl.runner.execs import Execs
 from batchctl.runner.ipc.channels import REPORT_DELAY
 from batchctl.runner.journal import Began
 from batchctl.runner.launch_options import TimeoutWarning
-from batchctl.runner.logwriter import WatchedLog
+from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.outputs.writers import Writers
 from batchctl.runner.processes import proc
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step, ToRunner
@@ -77,7 +77,7 @@ class Attempt:
         self._collection: Collection | None = None
         if launch["artifacts"]:
             self._collection = Collection(self.reactor, context.process_trees, context.siblings, work, self._result)
-        self.log = WatchedLog(work, context.journal, context.link)
+        self.log = AttemptLog(work, context.journal, context.link)
         self._output = TaskOutput(context, work, self._result, self.log) if launch["output_dir"] else None
         self.tree = context.process_trees.create(protocol.marker(context.runner_name, self.id))
         self._identity[protocol.MARKER] = self.tree.marker

@@ -74,7 +74,7 @@ def lies_in(directory: str, path: str) -> bool:
 
 
 @contextmanager
-def masked(umask: int) -> Iterator[None]:
+def with_umask(umask: int) -> Iterator[None]:
     """Gives this process that umask meanwhile."""
     own = os.umask(umask)
     try:
@@ -88,7 +88,7 @@ def make_directory(path: str, umask: int) -> None:
     missing = [path]
     while (parent := os.path.dirname(missing[-1])) and not os.path.exists(parent):
         missing.append(parent)
-    with masked(umask):
+    with with_umask(umask):
         for directory in reversed(missing):
             try:
                 os.mkdir(directory)

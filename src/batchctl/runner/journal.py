@@ -143,9 +143,9 @@ def load(path: str) -> Contents:
         while line := file.readline(_LONGEST_LINE):
             with suppress(ValueError, RecursionError):  # a record torn by a crash or a full disk
                 record = json.loads(line)
-                if json_lines.fits(record, _Header):
+                if json_lines.has_type(record, _Header):
                     version, boot_id, has_marks = record["version"], record["boot_id"], record.get("has_marks", False)
-                elif json_lines.fits(record, Record) and ("id" not in record or _ID.fullmatch(record["id"])):
+                elif json_lines.has_type(record, Record) and ("id" not in record or _ID.fullmatch(record["id"])):
                     _apply(entries, marked, record)
     return Contents(version, boot_id, entries, marked if has_marks else None)
 

@@ -9,7 +9,7 @@ OWN_NETWORK = {"network", "publish", "publish-all", "hostname", "dns", "ip", "ma
 HOSTS_FILE = "hosts"  # the source that stands for the gang's hosts file
 
 
-class Supply(TypedDict):
+class NewVolume(TypedDict):
     """A volume that is made anew for each attempt."""
 
     path: str
@@ -42,14 +42,14 @@ class Container(TypedDict):
     script_path: str  # the source of the step's own, which may lie in a volume
 
 
-class Plan(TypedDict):
+class SandboxPlan(TypedDict):
     """A job's containers and volumes. A relative `source` or `path` lies in the attempt's own directory."""
 
     problem: str  # why the attempt cannot start, if the server knows already
     runtime: str  # auto, a name, or the path of a program
     containers: list[Container | None]  # one for each step
     roots: list[str]  # The sources that must exist. What is missing below one is made, as a bucket has no directories.
-    supplies: list[Supply]
+    supplies: list[NewVolume]
     volumes: list[Bind]  # as the steps with no container see them
     env: dict[str, str]  # the part of the launch's that enters a container
     submitter_env: dict[str, str]  # in which a runtime finds its engine, its proxy and its files

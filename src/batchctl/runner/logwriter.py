@@ -174,7 +174,7 @@ class LogWriter:
         return self._gaps_are_saved
 
 
-class WatchedLog:
+class AttemptLog:
     """An attempt's log, which gets a file when it is no longer small. The server can subscribe to its growth."""
 
     def __init__(self, work: Work, journal: Journal, link: ServerLink) -> None:
@@ -251,7 +251,7 @@ class WatchedLog:
 class OutputPipe:
     """The pipe for an attempt's stdout and stderr, which is copied into its log."""
 
-    def __init__(self, reactor: Reactor, log: WatchedLog, watch_after: float = 0) -> None:
+    def __init__(self, reactor: Reactor, log: AttemptLog, watch_after: float = 0) -> None:
         """Raises OSError, and holds nothing, if there are no descriptors.
 
         The output of a task that ends within `watch_after` seconds is read only then, which saves a wake-up.

@@ -9,7 +9,7 @@ from functools import partial
 from batchctl.errors import quoted
 from batchctl.runner.errors import CannotStart
 from batchctl.runner.event_loop import Reactor
-from batchctl.runner.files import masked
+from batchctl.runner.files import with_umask
 from batchctl.runner.launch_options import FileNames
 from batchctl.runner.logwriter import OutputPipe
 from batchctl.runner.processes.spawn import Stdio
@@ -99,7 +99,7 @@ def _open(pattern: str, append: bool, env: Mapping[str, str], launch: Launch) ->
         raise CannotStart(f"the name of its output file has ${error.args[0]}, which is not set") from None
     path = os.path.join(launch["workdir"], name)
     try:
-        with masked(launch["umask"]):
+        with with_umask(launch["umask"]):
             if os.path.isdir(launch["workdir"]):  # Making that one would hide a mistake in its name.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
             return os.open(path, _FLAGS if append else _FLAGS | os.O_TRUNC, 0o666)

@@ -19,8 +19,8 @@ from batchctl.buckets.credentials import Access
 from batchctl.runner.launch_options import (
     ArtifactPattern,
     FileNames,
-    Plan,
     Probe,
+    SandboxPlan,
     TimeoutWarning,
     Transfer,
     WorkerRules,
@@ -103,7 +103,7 @@ class Launch(PlainOptions):
     files: NotRequired[FileNames | None]
     warning: NotRequired[TimeoutWarning | None]
     needs_run_log: NotRequired[bool]  # The log of task 0's first attempt must be a file, however small it is.
-    sandbox: NotRequired[Plan | None]  # its containers and volumes
+    sandbox: NotRequired[SandboxPlan | None]  # its containers and volumes
 
     # Outputs, artifacts and transfers.
     output_dir: str  # empty if its tasks have no outputs

@@ -27,7 +27,7 @@ from batchctl.runner.event_loop import EventLoop, Reactor, Timers
 from batchctl.runner.ipc.channels import ServerLink
 from batchctl.runner.ipc.json_lines import encode
 from batchctl.runner.journal import Journal
-from batchctl.runner.logwriter import WatchedLog
+from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.marks import Marks
 from batchctl.runner.outputs.publisher import Publishers
 from batchctl.runner.processes import cgroup
@@ -67,7 +67,7 @@ class Runner:
         self._by_tree: dict[ProcessTree, Attempt] = {}
         self._pool_tasks: dict[str, PoolTask] = {}
         self._worker_count = 0
-        self._unreported_logs: dict[str, WatchedLog] = {}  # of the ended attempts whose results are held back
+        self._unreported_logs: dict[str, AttemptLog] = {}  # of the ended attempts whose results are held back
         self._has_unsynced_results = False
         self._is_checking_slots = False
         self._is_exiting = False

@@ -7,7 +7,7 @@ its output in files, and a console, through which a caller provides stdin or a t
 import re
 
 from batchctl.runner.context import Context
-from batchctl.runner.logwriter import OutputPipe, WatchedLog
+from batchctl.runner.logwriter import AttemptLog, OutputPipe
 from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.processes.process_tree import ProcessTree
 from batchctl.runner.processes.spawn import Stdio
@@ -23,7 +23,7 @@ _READ_ERROR = rb"(?i)bad file descriptor|EBADF|stdin|standard input|error readin
 
 
 class AttemptStdio:
-    def __init__(self, context: Context, work: Work, log: WatchedLog, tree: ProcessTree, owner: ConsoleOwner) -> None:
+    def __init__(self, context: Context, work: Work, log: AttemptLog, tree: ProcessTree, owner: ConsoleOwner) -> None:
         """Raises OSError, and holds nothing, if there are no descriptors."""
         launch = self._launch = work.launch
         is_short = context.slots.latest_duration(work.assignment["slot"]) < _SHORT_TASK

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from batchctl.runner.context import Context
 from batchctl.runner.event_loop import Callback
-from batchctl.runner.logwriter import WatchedLog
+from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.outputs.staging import Action
 from batchctl.runner.protocol import FailureKind
 from batchctl.runner.results import ResultBuilder
@@ -26,7 +26,7 @@ _GROUPED_BY_MESSAGE = ("timeout", "stalled", "memory_limit", "result")
 
 
 class TaskOutput:
-    def __init__(self, context: Context, work: Work, result: ResultBuilder, log: WatchedLog) -> None:
+    def __init__(self, context: Context, work: Work, result: ResultBuilder, log: AttemptLog) -> None:
         self.staging = context.publishers.staging_for(work.launch, work.assignment)
         self._context = context
         self._slot = work.assignment["slot"]

@@ -9,10 +9,10 @@ from batchctl.store.blobs import BlobTables
 from batchctl.store.connections import ReadConnections
 from batchctl.store.event_log import EventLog
 from batchctl.store.exec_groups import ExecGroupTable
-from batchctl.store.maintenance import Pruner, RetentionQueries
 from batchctl.store.notifiers import NotifierTable
 from batchctl.store.reader import Reader
 from batchctl.store.restorer import Restorer
+from batchctl.store.retention import Pruner, RetentionQueries
 from batchctl.store.summary_queries import SummaryQueries
 from batchctl.store.tokens import TokenTable
 from batchctl.store.usage import UsageQueries

@@ -13,7 +13,7 @@ from batchctl.core.model.principal import Principal
 from batchctl.spec import checks
 from batchctl.spec.spec import JobSpec, ServiceRules
 from batchctl.spec.wire import duration_to, shape_to, time_to
-from batchctl.spec.wire.services import changes_only_rules, merged, service_from, service_to
+from batchctl.spec.wire.services import changes_only_rules, service_from, service_to, with_update
 from batchctl.v1 import service_service_pb2 as pb
 from batchctl.v1 import spec_pb2
 
@@ -44,7 +44,7 @@ class ServiceService:
     @for_writers
     async def UpdateService(self, request: pb.UpdateServiceRequest, call: Call) -> pb.UpdateServiceResponse:
         def amend(rules: ServiceRules, spec: JobSpec) -> tuple[ServiceRules, JobSpec]:
-            whole = request.spec if request.replace else merged(rules, spec, request.spec)
+            whole = request.spec if request.replace else with_update(rules, spec, request.spec)
             whole.name = spec.name
             return service_from(whole, self._app.settings.spec_limits)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from batchctl.app.config import values
-from batchctl.app.config.tables import NamedTables
 from batchctl.app.config.values import Address
+from batchctl.app.config.volumes_and_secrets import VolumesAndSecrets
 from batchctl.core.model.cluster import Capacity
 from batchctl.engines.local import machine
 from batchctl.errors import CannotServe, Invalid
@@ -151,8 +151,8 @@ class Settings:
         )
 
     @cached_property
-    def named_tables(self) -> NamedTables:
-        return NamedTables(self.file)
+    def volumes_and_secrets(self) -> VolumesAndSecrets:
+        return VolumesAndSecrets(self.file)
 
     @cached_property
     def capacity(self) -> Capacity:
@@ -164,7 +164,7 @@ class Settings:
 
     def check(self) -> None:
         """Checks the settings against each other."""
-        self.named_tables.load()
+        self.volumes_and_secrets.load()
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise CannotServe("TLS needs the server's certificate and its key. Set both tls_cert and tls_key.")
         exposed = [address for address in self.addresses if not address.is_loopback]
@@ -186,18 +186,18 @@ class Settings:
             found = len(self.capacity.gpus)
             raise CannotServe(f"gpus is {self.gpus}, but the server can see {found}. Lower it, or set gpu_ids.")
 
-    def lacks(self, spec: JobSpec) -> Iterator[Invalid]:
+    def unmet_requirements(self, spec: JobSpec) -> Iterator[Invalid]:
         """What a job needs and these settings do not give."""
         if not self.container_runtime and any(step.container for step in spec.steps):
             yield Invalid("image", 'this server runs no containers. Set container_runtime = "auto" to let it.')
         if self.engine == "ray" and spec.policy.shape.gpu_memory:
             problem = "is not supported on Ray, which chooses a task's GPUs itself. Name a model with `gpu_type`."
             yield Invalid("resources.gpu_memory", problem, mentions=["gpu_type"])
-        yield from self.named_tables.lacks(spec)
+        yield from self.volumes_and_secrets.unmet_requirements(spec)
 
     def check_provides(self, spec: JobSpec) -> None:
-        if lack := next(self.lacks(spec), None):
-            raise lack
+        if problem := next(self.unmet_requirements(spec), None):
+            raise problem
 
     def _offered_gpus(self) -> tuple[str, ...]:
         if self.gpu_ids is not None or self.gpus == 0:

@@ -122,7 +122,7 @@ def _scan(workdir: str, left_out: list[str], inputs: list[str], earlier: bytes, 
     root = os.path.realpath(workdir)
     excluded = [os.path.realpath(path) for path in left_out]
     excluded += [root + path.removeprefix(workdir) for path in _inputs_to_leave_out(inputs)]
-    found = _within_limit(root, snapshots.of_directory(root, excluded), most)
+    found = _within_limit(root, snapshots.walk_directory(root, excluded), most)
     stamps, tree = io.BytesIO(), io.BytesIO()
     snapshots.write(root, found, io.BytesIO(earlier), stamps, tree)
     return stamps.getvalue(), tree.getvalue()

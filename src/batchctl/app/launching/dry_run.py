@@ -19,7 +19,7 @@ from batchctl.spec import docker_options
 from batchctl.spec.spec import JobSpec
 
 
-def lacks(spec: JobSpec, home: Home) -> Iterator[Invalid]:
+def unmet_requirements(spec: JobSpec, home: Home) -> Iterator[Invalid]:
     account = own_user().account
     try:
         settings = Invocation.of_last_serve(home).settings(home)
@@ -27,7 +27,7 @@ def lacks(spec: JobSpec, home: Home) -> Iterator[Invalid]:
         yield Invalid("server", str(error))
         return
     yield from warnings.about_sandboxes(spec)
-    yield from settings.lacks(spec)
+    yield from settings.unmet_requirements(spec)
     yield from _lacking_sources(spec, account, settings)
     if settings.container_runtime:
         yield from _lacking_images(spec, account, settings.container_runtime)
@@ -38,7 +38,7 @@ def _lacking_sources(spec: JobSpec, account: Account, settings: Settings) -> Ite
         field, root = f"volumes[{index}]", account.resolve(volume.source, start=account.resolve(spec.workdir))
         if volume.is_remote:
             try:
-                root, _ = settings.named_tables.place_of(field, volume.source)
+                root, _ = settings.volumes_and_secrets.place_of(field, volume.source)
             except Invalid:
                 continue  # It is among the problems that the settings have reported.
         if volume.source and not os.path.exists(root):

@@ -160,9 +160,9 @@ class Launches:
     def _launch_with_sandbox(self, job: Job, submission: Submission, spec: JobSpec, account: Account) -> Launch:
         """For a job with containers, volumes or named secrets."""
         try:
-            self._settings.named_tables.check_grants(spec, job.os_user)
+            self._settings.volumes_and_secrets.check_grants(spec, job.os_user)
             self._settings.check_provides(spec)
-            spec_with_secrets = sandboxes.with_secrets(spec, self._settings.named_tables)
+            spec_with_secrets = sandboxes.with_secrets(spec, self._settings.volumes_and_secrets)
             launch = self._launch(job, submission, spec_with_secrets, account)
             return sandboxes.with_sandbox(launch, spec_with_secrets, account, self._settings)
         except Invalid as error:  # The settings may have changed since the job was accepted.

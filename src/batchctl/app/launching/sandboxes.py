@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from batchctl import buckets
 from batchctl.app.config.settings import Settings
-from batchctl.app.config.tables import NamedTables
+from batchctl.app.config.volumes_and_secrets import VolumesAndSecrets
 from batchctl.app.launching import environment
 from batchctl.core.model.principal import Account
 from batchctl.errors import Invalid
 from batchctl.runner import launch_options
-from batchctl.runner.launch_options import Bind, Plan, Supply
+from batchctl.runner.launch_options import Bind, NewVolume, SandboxPlan
 from batchctl.runner.protocol import Launch
 from batchctl.spec import docker_options
 from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE, MILLI, BindMount, Container, JobSpec, Step
@@ -25,11 +25,11 @@ def needs_settings(spec: JobSpec) -> bool:
     return bool(spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps))
 
 
-def with_secrets(spec: JobSpec, named_tables: NamedTables) -> JobSpec:
+def with_secrets(spec: JobSpec, volumes_and_secrets: VolumesAndSecrets) -> JobSpec:
     """With values in place of the names of secrets. It is for one launch, and never stored. Raises Invalid."""
 
     def values(references: Mapping[str, str]) -> dict[str, str]:
-        return {variable: named_tables.secret("secret_refs", name) for variable, name in references.items()}
+        return {variable: volumes_and_secrets.secret("secret_refs", name) for variable, name in references.items()}
 
     def filled(step: Step) -> Step:
         if container := step.container:
@@ -45,18 +45,18 @@ def with_sandbox(launch: Launch, spec: JobSpec, account: Account, settings: Sett
     """The launch with a plan of the job's containers and volumes, if it has any. Raises Invalid."""
     if not (spec.volumes or any(step.container for step in spec.steps)):
         return launch
-    layout = _Layout(spec, account, settings.named_tables)
+    layout = _Layout(spec, account, settings.volumes_and_secrets)
     shape = spec.policy.shape
     own = {**spec.env, **spec.secrets}
     outside = {name: value for name, value in launch["env"].items() if name not in own}
     # First, as they may add to the layout's supplies.
     containers = [layout.container(step, step.container, outside) if step.container else None for step in spec.steps]
-    sandbox = Plan(
+    sandbox = SandboxPlan(
         problem="",
         runtime=settings.container_runtime or "",
         containers=containers,
         roots=layout.roots,
-        supplies=[Supply(path=path, copy_of=original) for path, original in layout.supplies.items()],
+        supplies=[NewVolume(path=path, copy_of=original) for path, original in layout.supplies.items()],
         volumes=layout.volumes,
         env=environment.defaults(shape) | own,
         submitter_env=outside,
@@ -68,9 +68,9 @@ def with_sandbox(launch: Launch, spec: JobSpec, account: Account, settings: Sett
     return launch | {"output_dir": layout.output_dir(), "sandbox": sandbox}
 
 
-def failing_plan(spec: JobSpec, error: Invalid) -> Plan:
+def failing_plan(spec: JobSpec, error: Invalid) -> SandboxPlan:
     """Makes the runner fail each attempt with the error."""
-    return Plan(
+    return SandboxPlan(
         problem=error.problem,
         runtime="",
         containers=[None] * len(spec.steps),
@@ -89,7 +89,7 @@ def failing_plan(spec: JobSpec, error: Invalid) -> Plan:
 class _Layout:
     """Where the files of one job's volumes lie, and where each step finds them."""
 
-    def __init__(self, spec: JobSpec, account: Account, named_tables: NamedTables) -> None:
+    def __init__(self, spec: JobSpec, account: Account, volumes_and_secrets: VolumesAndSecrets) -> None:
         """Raises Invalid."""
         self._spec = spec
         self._account = account
@@ -101,10 +101,10 @@ class _Layout:
         for index, volume in enumerate(spec.volumes):
             source = volume.source and self._on_node(volume.source)
             root = source
-            if named_tables.is_downloaded(volume):
+            if volumes_and_secrets.is_downloaded(volume):
                 root, source = "", volume.source
             elif volume.is_remote:
-                root, below = named_tables.place_of(f"volumes[{index}]", volume.source)
+                root, below = volumes_and_secrets.place_of(f"volumes[{index}]", volume.source)
                 source = os.path.normpath(os.path.join(root, below))
             if root:
                 self.roots.append(root)

@@ -13,7 +13,7 @@ from batchctl import buckets, os_users
 from batchctl.app.config.settings import Settings
 from batchctl.app.principals import own_user
 from batchctl.core.model.principal import Account
-from batchctl.engines.local.user_files import UserFiles, give
+from batchctl.engines.local.user_files import UserFiles, give_to_user
 from batchctl.errors import Invalid, WrongState, quoted
 from batchctl.home import Home
 from batchctl.spec.spec import JOB_WORKDIR, JobSpec, Step, Submission
@@ -35,7 +35,7 @@ def directory_of(job_id: int, home: Home, os_user: str | None, settings: Setting
     with suppress(OSError, WrongState):
         if user := os_users.other(os_user):
             directory = str(user_files_of(home, settings).path_of("scratch", str(job_id)))
-            give(Path(directory), user)
+            give_to_user(Path(directory), user)
         else:
             os.makedirs(directory, exist_ok=True)
     return directory

@@ -67,7 +67,7 @@ def bucket_urls(spec: JobSpec, settings: Settings) -> dict[str, str]:
     """The URLs that the job reaches with its own credentials, by the field that names each."""
     paths = {"input_root": spec.input_root, "each_file": spec.each_file, "output_dir": spec.output_dir}
     for index, volume in enumerate(spec.volumes):
-        if settings.named_tables.is_downloaded(volume):
+        if settings.volumes_and_secrets.is_downloaded(volume):
             paths[f"volumes[{index}]"] = volume.source
     return {field: path for field, path in paths.items() if buckets.is_url(path)}
 
@@ -77,8 +77,8 @@ def bucket_access(submission: Submission, owner: Owned, settings: Settings) -> A
 
     Raises Invalid if it names a secret that its owner may not use.
     """
-    settings.named_tables.check_grants(submission.spec, owner.os_user)
-    spec = sandboxes.with_secrets(submission.spec, settings.named_tables)
+    settings.volumes_and_secrets.check_grants(submission.spec, owner.os_user)
+    spec = sandboxes.with_secrets(submission.spec, settings.volumes_and_secrets)
     server_user = own_user().user
     scope: Scope
     if owner.os_user not in (None, server_user):
@@ -105,5 +105,5 @@ def check_buckets(submission: Submission, owner: Owned, settings: Settings) -> N
         except BucketError as error:
             problem = f"cannot reach {quoted(url)}: {error}."
             if field.startswith("volumes"):
-                problem += f" Or let a directory stand for it. {settings.named_tables.how_to_map(url)}"
+                problem += f" Or let a directory stand for it. {settings.volumes_and_secrets.how_to_map(url)}"
             raise Invalid("" if field == "input_root" else field, problem) from None

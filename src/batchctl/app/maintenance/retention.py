@@ -17,7 +17,7 @@ from batchctl.app.maintenance.sweeper import Sweeper
 from batchctl.data.log_segments import AttemptKey
 from batchctl.data.log_store import LogStore
 from batchctl.store.blobs import artifacts_of
-from batchctl.store.maintenance import SMALL_JOB_BYTES, Ending
+from batchctl.store.retention import SMALL_JOB_BYTES, Ending
 from batchctl.store.store import Store
 
 logger = logging.getLogger(__name__)

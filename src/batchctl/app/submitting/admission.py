@@ -76,6 +76,6 @@ class Admission:
         return warnings.about_job(spec, self._engine.cluster, is_worker)
 
     def _check_can_run_as(self, spec: JobSpec, os_user: str | None) -> None:
-        self._settings.named_tables.check_grants(spec, os_user)
+        self._settings.volumes_and_secrets.check_grants(spec, os_user)
         self._settings.check_provides(spec)
         scratch.check_paths(spec, self._home, account_of(os_user))

@@ -127,7 +127,7 @@ def _missing_for_sandboxes(message: spec_pb2.JobSpec) -> Iterator[Invalid]:
     if spec.volumes or spec.secret_refs or any(step.container or step.secret_refs for step in spec.steps):
         from batchctl.app.launching import dry_run
 
-        for problem in dry_run.lacks(spec, Home.locate()):
+        for problem in dry_run.unmet_requirements(spec, Home.locate()):
             field = problem.field
             if field == "image" or (message.image and field.endswith(".container")):
                 field = "image" if message.image else f"steps[{_first_container(message)}].container"

@@ -33,7 +33,7 @@ from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.runners import Runners
 from batchctl.engines.local.sampling import Sample
 from batchctl.engines.local.tracking import TrackedAttempts
-from batchctl.engines.local.user_files import UserFiles, give, why_not_as_user
+from batchctl.engines.local.user_files import UserFiles, give_to_user, why_not_as_user
 from batchctl.engines.messages import order_message, report_from, start_message
 from batchctl.errors import CannotServe, WrongState
 from batchctl.os_users import OsUser
@@ -84,7 +84,7 @@ class LocalEngine:
     def start(self, launch: Launch, assignments: Sequence[Assignment]) -> None:
         try:
             if user := os_users.other(launch.get("os_user")):
-                give(self._user_files.logs / str(assignments[0].attempt_id.job_id), user)
+                give_to_user(self._user_files.logs / str(assignments[0].attempt_id.job_id), user)
         except (WrongState, OSError) as error:
             self._refuse([assignment.attempt_id for assignment in assignments], error)
             return

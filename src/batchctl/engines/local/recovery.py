@@ -13,7 +13,7 @@ from typing import TypeVar
 from batchctl import os_users
 from batchctl.engines.local import untrusted
 from batchctl.engines.local.runner_handle import RunnerHandle
-from batchctl.engines.local.user_files import give
+from batchctl.engines.local.user_files import give_to_user
 from batchctl.runner import journal, protocol
 from batchctl.runner.processes import cgroup, proc
 from batchctl.runner.results import failed_outright
@@ -51,7 +51,7 @@ async def examine(runner: RunnerHandle, was_alive: bool) -> Recovered:
         just_died = was_alive and time.monotonic() < fresh_until
         name, journal_path = runner.directory.name, str(runner.files / protocol.JOURNAL)
         if runner.user and runner.files.exists():
-            give(runner.files, runner.user)  # A crash may have come before that was done, or was on the disk.
+            give_to_user(runner.files, runner.user)  # A crash may have come before that was done, or was on the disk.
         # These run as its user, who may have written any pid, path or command in its files.
         found = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
         reports, lost_reason, marked, has_leftovers = found

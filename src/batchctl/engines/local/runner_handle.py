@@ -23,7 +23,7 @@ from typing import Self
 
 from batchctl import durable, os_users, units
 from batchctl.engines.local import untrusted
-from batchctl.engines.local.user_files import PASSABLE, UserFiles, give
+from batchctl.engines.local.user_files import PASSABLE, UserFiles, give_to_user
 from batchctl.os_users import OsUser
 from batchctl.runner import journal, protocol
 from batchctl.runner.files import remove_tree
@@ -238,7 +238,7 @@ def _prepare_for_user(directory: Path, user: OsUser, user_files: UserFiles) -> N
     # Without the record, a later server would read the empty journal beside it, and take its word that nothing began.
     for path in (directory / protocol.USER, directory, own, own.parent, own.parent.parent):
         durable.sync(path)
-    give(own, user)
+    give_to_user(own, user)
     directory.chmod(PASSABLE)  # The runner checks whether its socket is still there.
     user_files.logs.mkdir(exist_ok=True)
     user_files.logs.chmod(0o755)  # It syncs that directory. Those inside are closed to it, but for its own.

@@ -22,7 +22,7 @@ _CLOCK_STEP = 86_400.0  # The clock may have been set back since the runner took
 def checked(message: _Message) -> _Message:
     """Returns the message with its texts cut to size and made valid UTF-8. Raises Garbled."""
     kind = message.get("type") if isinstance(message, dict) else None
-    if not (isinstance(kind, str) and kind in _TYPES and json_lines.fits(message, _TYPES[kind])):
+    if not (isinstance(kind, str) and kind in _TYPES and json_lines.has_type(message, _TYPES[kind])):
         raise json_lines.Garbled("a line on the runner's socket is no message of the protocol")
     try:
         result: _Message = _cleaned(kind, message, time.time() + _CLOCK_STEP)

@@ -63,7 +63,7 @@ class UserFiles:
                     directory.chmod(0o700)
 
 
-def give(directory: Path, user: OsUser) -> None:
+def give_to_user(directory: Path, user: OsUser) -> None:
     """Makes the directory the user's, with what root has put there. Raises OSError if it is another user's."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     if (owner := directory.lstat().st_uid) == user.uid:
@@ -76,7 +76,7 @@ def give(directory: Path, user: OsUser) -> None:
     os.lchown(directory, user.uid, user.gid)  # Last, as the user can change what is inside from then on.
 
 
-def take_back(logs: Path) -> None:
+def take_logs_back(logs: Path) -> None:
     """For a job that began on the local engine and goes on with Ray, whose driver writes its logs as root."""
     with suppress(OSError):
         if logs.lstat().st_uid != os.geteuid():

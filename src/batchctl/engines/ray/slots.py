@@ -15,7 +15,7 @@ from batchctl.core.model.reports import Ended, Placed, Unstarted
 from batchctl.data.log_files import job_directory
 from batchctl.engines import gangs
 from batchctl.engines.engine import Assignment, by_worker
-from batchctl.engines.local.user_files import take_back
+from batchctl.engines.local.user_files import take_logs_back
 from batchctl.engines.messages import start_message
 from batchctl.engines.ray import faults
 from batchctl.engines.ray.agent_client import AgentClient, AgentListener
@@ -198,7 +198,7 @@ class Slots:
             with suppress(OSError):
                 make_directory(launch["output_dir"], launch["umask"])
         if launch.get("os_user"):
-            take_back(job_directory(self._listener.logs, batch[0].attempt_id.job_id))
+            take_logs_back(job_directory(self._listener.logs, batch[0].attempt_id.job_id))
         start = start_message(launch, batch, self._listener.log_limits)
         assign = wire.Assign(type="assign", start=start, room=placement, workdir_copy=None, ids_with_input_path=[])
         attempt_ids = [assignment.attempt_id for assignment in batch]

@@ -18,7 +18,7 @@ from batchctl.runner.containers import init_script, volumes
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.containers.images import Image
 from batchctl.runner.errors import NOT_FOUND, NOT_RUNNABLE, CannotStart, as_start_error
-from batchctl.runner.launch_options import HOSTS_FILE, Bind, Container, Plan
+from batchctl.runner.launch_options import HOSTS_FILE, Bind, Container, SandboxPlan
 from batchctl.runner.outputs.staging import writable_directory
 from batchctl.runner.processes import commands, environment
 from batchctl.runner.protocol import HOSTS_VARIABLE, Launch, Step
@@ -33,11 +33,11 @@ _KERNEL_PATHS = ("/proc/", "/sys/", "/dev/")
 
 
 @dataclass(frozen=True, slots=True)
-class Sandboxed:
+class SandboxedAttempt:
     """An attempt with containers or volumes."""
 
     launch: Launch
-    plan: Plan
+    plan: SandboxPlan
     directory: Path
     name: str  # No other attempt on the node has it.
 
@@ -51,7 +51,7 @@ class Sandboxed:
 
 @dataclass(frozen=True, slots=True)
 class ContainerSpec:
-    attempt: Sandboxed
+    attempt: SandboxedAttempt
     index: int  # of the step
     container: Container
     image: Image
@@ -105,7 +105,9 @@ class ContainerSpec:
         return step["setup"] and not step["background"]
 
 
-def spec_of(attempt: Sandboxed, index: int, container: Container, image: Image, env: dict[str, str]) -> ContainerSpec:
+def spec_of(
+    attempt: SandboxedAttempt, index: int, container: Container, image: Image, env: dict[str, str]
+) -> ContainerSpec:
     step, directory = attempt.launch["steps"][index], attempt.directory
     binds = [
         bind | {"source": env[HOSTS_VARIABLE]} if bind["source"] == HOSTS_FILE else volumes.located(bind, directory)
@@ -184,7 +186,7 @@ def not_started(runtime: str, reason: str) -> CannotStart:
     return CannotStart(f"{runtime} cannot start its container: {reason}", NOT_FOUND if is_missing else NOT_RUNNABLE)
 
 
-def _implied_binds(launch: Launch, plan: Plan, container: Container, env: dict[str, str]) -> Iterator[Bind]:
+def _implied_binds(launch: Launch, plan: SandboxPlan, container: Container, env: dict[str, str]) -> Iterator[Bind]:
     """The paths that batchctl itself gives a task, as in BATCH_INPUT."""
     if container["shares_workdir"] and not os.path.isdir(launch["workdir"]):
         raise CannotStart(f"cannot enter the working directory {quoted(launch['workdir'])}: there is none", NOT_FOUND)

@@ -19,7 +19,7 @@ from batchctl.runner.containers.client import Client, affects_client, error_line
 from batchctl.runner.containers.container_spec import (
     VARIABLE_NAME,
     ContainerSpec,
-    Sandboxed,
+    SandboxedAttempt,
     mount_flag,
     not_started,
     with_init_script,
@@ -181,7 +181,7 @@ class Docker:
                 command = self._chown_arguments(spec, path, [path])
                 cleanup.record(spec.attempt.directory, name, self.client, command, if_foreign=path)
 
-    def make_network(self, attempt: Sandboxed) -> None:
+    def make_network(self, attempt: SandboxedAttempt) -> None:
         """Makes a network on which the attempt's containers reach each other, and nothing else."""
         name = _network_of(attempt)
         cleanup.record(attempt.directory, "network", self.client, ["network", "rm", name])
@@ -368,9 +368,9 @@ def _exports_of(spec: ContainerSpec) -> dict[str, str]:
     return {name: spec.env[name] for name in names if not _NOT_FOR_EXPORT.fullmatch(name)}
 
 
-def _network_of(attempt: Sandboxed) -> str:
+def _network_of(attempt: SandboxedAttempt) -> str:
     return f"batchctl-{attempt.name}"
 
 
-def _label_of(attempt: Sandboxed) -> str:
+def _label_of(attempt: SandboxedAttempt) -> str:
     return f"--label=batchctl.attempt={attempt.name}"

@@ -20,7 +20,7 @@ from batchctl.runner.containers import cleanup, client, forks, images, namespace
 from batchctl.runner.containers.apptainer import Apptainer
 from batchctl.runner.containers.container_spec import (
     RESULT_INSIDE,
-    Sandboxed,
+    SandboxedAttempt,
     check_output_is_finished,
     result_directory,
     spec_of,
@@ -31,8 +31,8 @@ from batchctl.runner.containers.forks import ContainerMonitor, StepFailure
 from batchctl.runner.containers.images import Image
 from batchctl.runner.context import Context
 from batchctl.runner.errors import CannotStart, NotRunning, Shortage, as_start_error
-from batchctl.runner.files import masked
-from batchctl.runner.launch_options import RUNTIMES, Container, Plan
+from batchctl.runner.files import with_umask
+from batchctl.runner.launch_options import RUNTIMES, Container, SandboxPlan
 from batchctl.runner.processes import environment, proc
 from batchctl.runner.processes.cgroup import Cgroup
 from batchctl.runner.processes.environment import Variables
@@ -75,7 +75,7 @@ def choose_runtime(setting: str, submitter_env: Mapping[str, str], references: C
 
 
 @dataclass(frozen=True, slots=True)
-class _ForkedWork(Sandboxed):
+class _ForkedWork(SandboxedAttempt):
     """Each method here runs in a fork of its own, and blocks."""
 
     spawner: Spawner
@@ -123,7 +123,7 @@ class _ForkedWork(Sandboxed):
         with open(self.file(index, "script"), "wb") as script:
             result_dir, result_name = os.path.split(env.get(RESULT_VARIABLE, ""))
             for_result = os.open(result_dir, os.O_PATH) if os.path.isdir(result_dir) else None
-            with masked(launch["umask"]):
+            with with_umask(launch["umask"]):
                 namespace.mount_privately(self.plan["volumes"], self.directory)
             if for_result is not None and not os.path.isdir(result_dir):
                 os.set_inheritable(for_result, True)  # By our pid, as the step's children may close theirs.
@@ -176,7 +176,7 @@ class Sandbox:
     """The containers and volumes of one attempt. Its `steps` are the launch's, after one that prepares all those."""
 
     def __init__(
-        self, context: Context, attempt_id: str, launch: Launch, plan: Plan, tree: ProcessTree, output: int
+        self, context: Context, attempt_id: str, launch: Launch, plan: SandboxPlan, tree: ProcessTree, output: int
     ) -> None:
         self.has_images = any(plan["containers"])
         preparation = _preparation_step(setup=self.has_images or launch["steps"][0]["setup"])

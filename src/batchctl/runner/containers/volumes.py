@@ -12,14 +12,14 @@ from batchctl.buckets import BucketError
 from batchctl.buckets.bucket import Buckets
 from batchctl.errors import quoted
 from batchctl.runner.errors import NOT_FOUND, CannotStart
-from batchctl.runner.files import masked
-from batchctl.runner.launch_options import Bind, Plan
+from batchctl.runner.files import with_umask
+from batchctl.runner.launch_options import Bind, SandboxPlan
 from batchctl.runner.protocol import Launch
 
 _USUAL_UMASK = 0o022
 
 
-def prepare(launch: Launch, plan: Plan, directory: Path) -> None:
+def prepare(launch: Launch, plan: SandboxPlan, directory: Path) -> None:
     """Makes the new volumes and the copies, and checks that the other sources exist."""
     for root in plan["roots"]:
         if not os.path.exists(root):
@@ -42,7 +42,7 @@ def located(bind: Bind, directory: Path) -> Bind:
     source = directory / bind["source"]
     if not source.exists():
         try:
-            with masked(_USUAL_UMASK):
+            with with_umask(_USUAL_UMASK):
                 source.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             problem = f"the volume {quoted(str(source))} is not on its node, and cannot be made: {error.strerror}"
@@ -61,7 +61,7 @@ def make_inner_mount_points(binds: list[Bind]) -> None:
         if outers := [outer for outer in binds[:index] if Path(outer["target"]) in target.parents]:
             point = Path(outers[-1]["source"], target.relative_to(outers[-1]["target"]))
             is_directory = os.path.isdir(inner["source"])
-            with suppress(OSError), masked(_USUAL_UMASK):  # The runtime will say so, if it cannot do without.
+            with suppress(OSError), with_umask(_USUAL_UMASK):  # The runtime will say so, if it cannot do without.
                 (point if is_directory else point.parent).mkdir(parents=True, exist_ok=True)
                 if not os.path.lexists(point):
                     point.touch()
@@ -69,8 +69,8 @@ def make_inner_mount_points(binds: list[Bind]) -> None:
 
 def _download(launch: Launch, url: str, path: Path) -> None:
     try:
-        with masked(_USUAL_UMASK):
-            Buckets.of_job(launch["bucket_access"], launch["env"]).download_all(url, str(path))
+        with with_umask(_USUAL_UMASK):
+            Buckets.for_job(launch["bucket_access"], launch["env"]).download_all(url, str(path))
     except (BucketError, OSError) as error:
         raise CannotStart(f"cannot copy the volume {quoted(url)}: {error}") from error
 

@@ -50,18 +50,18 @@ class Decoder:
         raise Garbled("a line on the runner's socket is not one JSON object with a type")
 
 
-def fits(value: object, kind: Any) -> bool:
+def has_type(value: object, kind: Any) -> bool:
     """Whether the value has that type. An object may have further keys, as one from a later version can."""
     origin, parts = get_origin(kind), get_args(kind)
     if is_typeddict(kind):
         fields = kind.__annotations__.items()
         return isinstance(value, dict) and all(
-            fits(value[name], part) if name in value else name in kind.__optional_keys__ for name, part in fields
+            has_type(value[name], part) if name in value else name in kind.__optional_keys__ for name, part in fields
         )
     if origin in (Union, UnionType, NotRequired):
-        return any(fits(value, part) for part in parts)
+        return any(has_type(value, part) for part in parts)
     if origin is Literal:
         return value in parts
     if origin is list:
-        return isinstance(value, list) and all(fits(item, parts[0]) for item in value)
+        return isinstance(value, list) and all(has_type(item, parts[0]) for item in value)
     return type(value) is kind or (kind is float and type(value) is int)

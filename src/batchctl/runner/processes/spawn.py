@@ -160,7 +160,7 @@ class Spawner:
     def as_submitter(self, launch: Launch) -> Iterator[None]:
         """Gives this process the submitter's umask and soft limits, for a child to inherit."""
         limits = self._limits_of(launch)
-        with files.masked(launch["umask"]):
+        with files.with_umask(launch["umask"]):
             try:
                 limits.apply()
                 yield

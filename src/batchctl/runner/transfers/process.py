@@ -81,7 +81,7 @@ def _remotes_of(launch: Launch, transfer: Transfer, cache: Cache) -> tuple[Sourc
     sources: dict[str, Source] = {"blobs": server.Blobs(cache), "server": server.ServerFiles(cache)}
     sink = server.ServerOutputs(launch, may_be_shared=transfer["sink"] == "server") if transfer["sink"] else None
     if "objects" in (transfer["source"], transfer["sink"]):
-        storage = Buckets.of_job(launch["bucket_access"], launch["env"])
+        storage = Buckets.for_job(launch["bucket_access"], launch["env"])
         sources["objects"] = objects = Objects(launch, storage, transfer["is_remote"])
         if transfer["sink"] == "objects":
             return sources.get(transfer["source"]), objects

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from batchctl.runner.containers.images import ARCHIVES
-from batchctl.runner.launch_options import Bind, Container, Plan
+from batchctl.runner.launch_options import Bind, Container, SandboxPlan
 from batchctl.runner.protocol import Launch
 
 
@@ -27,7 +27,7 @@ class _Move(NamedTuple):
             "sandbox": self._plan(plan) if plan else None,
         }
 
-    def _plan(self, plan: Plan) -> Plan:
+    def _plan(self, plan: SandboxPlan) -> SandboxPlan:
         return plan | {
             "containers": [self._container(container) if container else None for container in plan["containers"]],
             "roots": list(map(self._path, plan["roots"])),

@@ -16,7 +16,7 @@ from batchctl.runner.errors import CannotStart
 from batchctl.runner.ipc import json_lines
 from batchctl.runner.ipc.channels import Channel
 from batchctl.runner.journal import Spawned
-from batchctl.runner.logwriter import WatchedLog
+from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step, ToRunner
 from batchctl.runner.results import ResultBuilder
 from batchctl.runner.slots import Work
@@ -37,7 +37,7 @@ class PoolTask:
         self.slot = work.assignment["slot"]
         self.worker = worker
         self.result = ResultBuilder(self.id)
-        self.log = WatchedLog(work, context.journal, context.link)
+        self.log = AttemptLog(work, context.journal, context.link)
         self.output = TaskOutput(context, work, self.result, self.log) if work.launch["output_dir"] else None
 
 

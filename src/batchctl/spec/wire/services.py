@@ -54,7 +54,7 @@ def service_to(rules: ServiceRules, spec: JobSpec) -> ServiceSpec:
     return message
 
 
-def merged(rules: ServiceRules, spec: JobSpec, changes: ServiceSpec) -> ServiceSpec:
+def with_update(rules: ServiceRules, spec: JobSpec, changes: ServiceSpec) -> ServiceSpec:
     """The whole spec of a service after an update that gives only `changes`."""
     message = service_to(rules, spec)
     if changes.WhichOneof("probe") in ("ready_tcp", "ready_exec"):

@@ -17,7 +17,7 @@ from batchctl import os_users
 from batchctl.engines.gateway import UNAVAILABLE, Message
 from batchctl.engines.local import machine
 from batchctl.engines.local.sampling import Sample, Sampler, Target
-from batchctl.engines.local.user_files import PASSABLE, UserFiles, give, why_not_as_user
+from batchctl.engines.local.user_files import PASSABLE, UserFiles, give_to_user, why_not_as_user
 from batchctl.engines.ray.node import workdirs
 from batchctl.engines.ray.node.attempt import NodeAttempt
 from batchctl.engines.ray.node.supervisor import Supervisor
@@ -185,7 +185,7 @@ class Agent:
             for directory in (self._directory, self._directory / "jobs"):
                 directory.mkdir(exist_ok=True)
                 directory.chmod(PASSABLE)
-            give(logs, user)
+            give_to_user(logs, user)
             # With a lock of its own, since its user could make it hold that for ever.
             self._supervising.append(asyncio.create_task(self._add_runner(user, asyncio.Lock()).run()))
             self._supervising[-1].add_done_callback(lambda _: self._reply.now())

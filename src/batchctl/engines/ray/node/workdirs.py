@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from batchctl import os_users
-from batchctl.engines.local.user_files import give
+from batchctl.engines.local.user_files import give_to_user
 from batchctl.errors import WrongState, quoted
 from batchctl.runner import files
 from batchctl.runner.launch_options import Transfer
@@ -44,7 +44,7 @@ class JobDirectories:
     def _make(self, name: str, os_user: str | None) -> str:
         with suppress(OSError, WrongState):  # The attempt will say that it cannot write there.
             if user := os_users.other(os_user):
-                give(self._directory / name, user)
+                give_to_user(self._directory / name, user)
             else:
                 (self._directory / name).mkdir(parents=True, exist_ok=True)
         return str(self._directory / name)

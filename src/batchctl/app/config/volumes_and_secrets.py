@@ -27,7 +27,7 @@ class _Secret(NamedTuple):
     users: tuple[str, ...]  # the OS users and @groups whose jobs may have it, beside the server's own user
 
 
-class NamedTables:
+class VolumesAndSecrets:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._version: object = None
@@ -50,7 +50,7 @@ class NamedTables:
             self._directories = directories
             self._version = version
 
-    def lacks(self, spec: JobSpec) -> Iterator[Invalid]:
+    def unmet_requirements(self, spec: JobSpec) -> Iterator[Invalid]:
         """An error for each volume and each secret that the spec names and the file does not provide."""
         for index, volume in enumerate(spec.volumes):
             if volume.is_remote and not self.is_downloaded(volume):
