@@ -93,14 +93,14 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListResources(self, request, context):
-        """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0.
+        """Lists all named resources, in one reply. If a `page_size` is ever added, 0 will mean all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetResource(self, request, context):
-        """Makes a named resource, or changes its total. Running tasks continue, and those that need more wait.
+        """Makes a named resource, or changes its total. Running tasks continue, and tasks that need more than is free wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -43,13 +43,13 @@ class AdminServiceStub:
         batchctl.v1.admin_service_pb2.ListResourcesRequest,
         batchctl.v1.admin_service_pb2.ListResourcesResponse,
     ]
-    """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all named resources, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     SetResource: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.SetResourceRequest,
         batchctl.v1.admin_service_pb2.SetResourceResponse,
     ]
-    """Makes a named resource, or changes its total. Running tasks continue, and those that need more wait."""
+    """Makes a named resource, or changes its total. Running tasks continue, and tasks that need more than is free wait."""
 
     DeleteResource: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.DeleteResourceRequest,
@@ -82,13 +82,13 @@ class AdminServiceAsyncStub:
         batchctl.v1.admin_service_pb2.ListResourcesRequest,
         batchctl.v1.admin_service_pb2.ListResourcesResponse,
     ]
-    """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all named resources, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     SetResource: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.SetResourceRequest,
         batchctl.v1.admin_service_pb2.SetResourceResponse,
     ]
-    """Makes a named resource, or changes its total. Running tasks continue, and those that need more wait."""
+    """Makes a named resource, or changes its total. Running tasks continue, and tasks that need more than is free wait."""
 
     DeleteResource: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.admin_service_pb2.DeleteResourceRequest,
@@ -129,7 +129,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.admin_service_pb2.ListResourcesRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.admin_service_pb2.ListResourcesResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.ListResourcesResponse]]:
-        """Lists all named resources, in one reply. A later `page_size` will mean all when it is 0."""
+        """Lists all named resources, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     @abc.abstractmethod
     def SetResource(
@@ -137,7 +137,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.admin_service_pb2.SetResourceRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.admin_service_pb2.SetResourceResponse, collections.abc.Awaitable[batchctl.v1.admin_service_pb2.SetResourceResponse]]:
-        """Makes a named resource, or changes its total. Running tasks continue, and those that need more wait."""
+        """Makes a named resource, or changes its total. Running tasks continue, and tasks that need more than is free wait."""
 
     @abc.abstractmethod
     def DeleteResource(

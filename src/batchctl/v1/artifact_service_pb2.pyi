@@ -61,7 +61,7 @@ global___Artifact = Artifact
 
 @typing.final
 class ArtifactWarning(google.protobuf.message.Message):
-    """Something that was declared and not collected."""
+    """Reports an artifact that was declared, but could not be collected."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -34,7 +34,7 @@ class ArtifactServiceStub:
         batchctl.v1.artifact_service_pb2.ReadArtifactRequest,
         batchctl.v1.artifact_service_pb2.ReadArtifactResponse,
     ]
-    """Streams the bytes of one."""
+    """Streams the bytes of one artifact."""
 
 class ArtifactServiceAsyncStub:
     """Lists and reads the files that `JobSpec.artifacts` declares. They appear when their attempt ends, and never change.
@@ -52,7 +52,7 @@ class ArtifactServiceAsyncStub:
         batchctl.v1.artifact_service_pb2.ReadArtifactRequest,
         batchctl.v1.artifact_service_pb2.ReadArtifactResponse,
     ]
-    """Streams the bytes of one."""
+    """Streams the bytes of one artifact."""
 
 class ArtifactServiceServicer(metaclass=abc.ABCMeta):
     """Lists and reads the files that `JobSpec.artifacts` declares. They appear when their attempt ends, and never change.
@@ -74,6 +74,6 @@ class ArtifactServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.artifact_service_pb2.ReadArtifactRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchctl.v1.artifact_service_pb2.ReadArtifactResponse], collections.abc.AsyncIterator[batchctl.v1.artifact_service_pb2.ReadArtifactResponse]]:
-        """Streams the bytes of one."""
+        """Streams the bytes of one artifact."""
 
 def add_ArtifactServiceServicer_to_server(servicer: ArtifactServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -47,7 +47,9 @@ class FindMissingBlobsRequest(google.protobuf.message.Message):
 
     @property
     def fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """Sizes by fingerprint, up to 10,000. One is missing if no blob of the caller's has it. For another, ask by hash."""
+        """The size of each large blob, by fingerprint, up to 10,000. A fingerprint is reported as missing if none of the
+        caller's blobs has it. If it is not reported, the content may still differ, so ask again by hash.
+        """
 
     def __init__(
         self,
@@ -108,15 +110,15 @@ class BlobPiece(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     sha256: builtins.str
-    """Of the whole blob. With a `fingerprint`, only the last piece needs it."""
+    """The hash of the whole blob. With a `fingerprint`, only the last piece needs it."""
     size: builtins.int
-    """Of the whole blob, in bytes."""
+    """The size of the whole blob, in bytes."""
     offset: builtins.int
     """Where `data` starts. A blob's pieces follow each other, and the first starts at 0 or where a broken stream ended."""
     data: builtins.bytes
     """The bytes."""
     fingerprint: builtins.str
-    """In every piece of a blob whose hash is not known at its start."""
+    """Set in every piece of a blob whose hash is not known at its start."""
     def __init__(
         self,
         *,
@@ -139,7 +141,7 @@ class WriteBlobsRequest(google.protobuf.message.Message):
     PIECES_FIELD_NUMBER: builtins.int
     @property
     def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlobPiece]:
-        """Of one blob, or of many small ones."""
+        """Pieces of one blob, or of many small ones."""
 
     def __init__(
         self,
@@ -177,7 +179,7 @@ class ReadBlobRequest(google.protobuf.message.Message):
     offset: builtins.int
     """The first byte to send, from 0 to its size."""
     job_id: builtins.int
-    """For an output of a job that the caller may read. Default: a blob of the caller's own."""
+    """Set this to read an output of a job that the caller may read. Default: a blob of the caller's own."""
     @property
     def followed_by(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Up to 1,000 more blobs, whose bytes follow without a gap. `offset` then counts in all of them together."""
@@ -324,11 +326,13 @@ class FindMissingPathsResponse(google.protobuf.message.Message):
     INODES_FIELD_NUMBER: builtins.int
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those that the server's machine lacks, unless they lie below its setting `shared_paths`."""
+        """The paths that the server's machine lacks. Paths below the setting `shared_paths` are left out."""
 
     @property
     def inodes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """The inode numbers of those that it has, with the same exception. A shared file system gives the same everywhere."""
+        """The inode number of each path that the server's machine has, again without `shared_paths`. A shared file system
+        gives the same number on every machine.
+        """
 
     def __init__(
         self,
@@ -386,19 +390,19 @@ class Output(google.protobuf.message.Message):
     task_index: builtins.int
     """The task's index in the job. Always set."""
     path: builtins.str
-    """Below the job's `output_dir`. Bytes that are not UTF-8 travel as in `JobSpec`."""
+    """The path below the job's `output_dir`. Bytes that are not UTF-8 travel as in `JobSpec`."""
     mode: builtins.int
     """Its type and permissions, as stat(2) gives them."""
     size: builtins.int
-    """Of a file, in bytes."""
+    """A file's size, in bytes."""
     sha256: builtins.str
-    """Of a file, for ReadBlob."""
+    """A file's hash, for ReadBlob."""
     link_target: builtins.str
-    """Of a link."""
+    """A link's target."""
     task_output: builtins.str
-    """The path that BATCH_OUTPUT stood for in its task."""
+    """The final path of the task's BATCH_OUTPUT."""
     part_count: builtins.int
-    """How many files, links and directories its task has written beside and at that path."""
+    """How many files, links and directories the task wrote in the directory that holds `task_output`."""
     def __init__(
         self,
         *,

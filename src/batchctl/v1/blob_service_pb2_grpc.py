@@ -26,18 +26,18 @@ if _version_not_supported:
 
 
 class BlobServiceStub(object):
-    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller has only the blobs that it has sent itself,
-    or that its jobs have made: any other is missing, whether or not the server holds it for somebody else.
+    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller sees only the blobs that it has sent itself,
+    or that its jobs have made. Any other blob is reported as missing, even if the server holds it for somebody else.
 
     A blob is kept while a job uses it. One that no job has used yet is kept for the setting `unused_blob_timeout`.
 
     A tree is a blob that lists a directory, as records `MODE SIZE CONTENT PATH` that each end in a NUL. MODE is octal,
-    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
-    length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
-    and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its length
+    and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty, and its
+    PATH ends in a slash. The records are sorted by the bytes of PATH, and include every parent directory.
 
-    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
-    its size in decimal digits, its first 64 KiB and its last 64 KiB.
+    A blob of 16 MiB or more can be sent while its hash is being computed, and is then identified by its fingerprint. The
+    fingerprint is the SHA-256 of its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     def __init__(self, channel):
@@ -84,37 +84,38 @@ class BlobServiceStub(object):
 
 
 class BlobServiceServicer(object):
-    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller has only the blobs that it has sent itself,
-    or that its jobs have made: any other is missing, whether or not the server holds it for somebody else.
+    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller sees only the blobs that it has sent itself,
+    or that its jobs have made. Any other blob is reported as missing, even if the server holds it for somebody else.
 
     A blob is kept while a job uses it. One that no job has used yet is kept for the setting `unused_blob_timeout`.
 
     A tree is a blob that lists a directory, as records `MODE SIZE CONTENT PATH` that each end in a NUL. MODE is octal,
-    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
-    length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
-    and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its length
+    and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty, and its
+    PATH ends in a slash. The records are sorted by the bytes of PATH, and include every parent directory.
 
-    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
-    its size in decimal digits, its first 64 KiB and its last 64 KiB.
+    A blob of 16 MiB or more can be sent while its hash is being computed, and is then identified by its fingerprint. The
+    fingerprint is the SHA-256 of its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     def FindMissingBlobs(self, request, context):
-        """Streams what the caller has yet to send. For a tree that is the tree itself, and after that its files.
+        """Streams the hashes of the blobs that the caller has yet to send. For a missing tree it reports only the tree. Once
+        the tree has been sent, it reports the tree's missing files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WriteBlobs(self, request_iterator, context):
-        """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has
-        arrived. It is RESOURCE_EXHAUSTED to pass the setting `blob_quota`.
+        """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has arrived.
+        Exceeding the setting `blob_quota` is RESOURCE_EXHAUSTED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReadBlob(self, request, context):
-        """Streams the bytes of one.
+        """Streams the bytes of one blob.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -135,7 +136,8 @@ class BlobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def FindMissingPaths(self, request, context):
-        """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's.
+        """Says which paths the caller's jobs would not find on the server. A client uses it to check that the two machines
+        share those files.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -195,18 +197,18 @@ def add_BlobServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class BlobService(object):
-    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller has only the blobs that it has sent itself,
-    or that its jobs have made: any other is missing, whether or not the server holds it for somebody else.
+    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller sees only the blobs that it has sent itself,
+    or that its jobs have made. Any other blob is reported as missing, even if the server holds it for somebody else.
 
     A blob is kept while a job uses it. One that no job has used yet is kept for the setting `unused_blob_timeout`.
 
     A tree is a blob that lists a directory, as records `MODE SIZE CONTENT PATH` that each end in a NUL. MODE is octal,
-    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
-    length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
-    and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its length
+    and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty, and its
+    PATH ends in a slash. The records are sorted by the bytes of PATH, and include every parent directory.
 
-    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
-    its size in decimal digits, its first 64 KiB and its last 64 KiB.
+    A blob of 16 MiB or more can be sent while its hash is being computed, and is then identified by its fingerprint. The
+    fingerprint is the SHA-256 of its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     @staticmethod

@@ -18,18 +18,18 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class BlobServiceStub:
-    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller has only the blobs that it has sent itself,
-    or that its jobs have made: any other is missing, whether or not the server holds it for somebody else.
+    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller sees only the blobs that it has sent itself,
+    or that its jobs have made. Any other blob is reported as missing, even if the server holds it for somebody else.
 
     A blob is kept while a job uses it. One that no job has used yet is kept for the setting `unused_blob_timeout`.
 
     A tree is a blob that lists a directory, as records `MODE SIZE CONTENT PATH` that each end in a NUL. MODE is octal,
-    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
-    length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
-    and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its length
+    and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty, and its
+    PATH ends in a slash. The records are sorted by the bytes of PATH, and include every parent directory.
 
-    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
-    its size in decimal digits, its first 64 KiB and its last 64 KiB.
+    A blob of 16 MiB or more can be sent while its hash is being computed, and is then identified by its fingerprint. The
+    fingerprint is the SHA-256 of its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -37,21 +37,23 @@ class BlobServiceStub:
         batchctl.v1.blob_service_pb2.FindMissingBlobsRequest,
         batchctl.v1.blob_service_pb2.FindMissingBlobsResponse,
     ]
-    """Streams what the caller has yet to send. For a tree that is the tree itself, and after that its files."""
+    """Streams the hashes of the blobs that the caller has yet to send. For a missing tree it reports only the tree. Once
+    the tree has been sent, it reports the tree's missing files.
+    """
 
     WriteBlobs: grpc.StreamUnaryMultiCallable[
         batchctl.v1.blob_service_pb2.WriteBlobsRequest,
         batchctl.v1.blob_service_pb2.WriteBlobsResponse,
     ]
-    """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has
-    arrived. It is RESOURCE_EXHAUSTED to pass the setting `blob_quota`.
+    """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has arrived.
+    Exceeding the setting `blob_quota` is RESOURCE_EXHAUSTED.
     """
 
     ReadBlob: grpc.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.ReadBlobRequest,
         batchctl.v1.blob_service_pb2.ReadBlobResponse,
     ]
-    """Streams the bytes of one."""
+    """Streams the bytes of one blob."""
 
     DeleteBlob: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.blob_service_pb2.DeleteBlobRequest,
@@ -69,7 +71,9 @@ class BlobServiceStub:
         batchctl.v1.blob_service_pb2.FindMissingPathsRequest,
         batchctl.v1.blob_service_pb2.FindMissingPathsResponse,
     ]
-    """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's."""
+    """Says which paths the caller's jobs would not find on the server. A client uses it to check that the two machines
+    share those files.
+    """
 
     WatchOutputs: grpc.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.WatchOutputsRequest,
@@ -78,39 +82,41 @@ class BlobServiceStub:
     """Streams the outputs of a job with `store_outputs`, in the order in which its tasks succeeded."""
 
 class BlobServiceAsyncStub:
-    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller has only the blobs that it has sent itself,
-    or that its jobs have made: any other is missing, whether or not the server holds it for somebody else.
+    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller sees only the blobs that it has sent itself,
+    or that its jobs have made. Any other blob is reported as missing, even if the server holds it for somebody else.
 
     A blob is kept while a job uses it. One that no job has used yet is kept for the setting `unused_blob_timeout`.
 
     A tree is a blob that lists a directory, as records `MODE SIZE CONTENT PATH` that each end in a NUL. MODE is octal,
-    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
-    length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
-    and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its length
+    and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty, and its
+    PATH ends in a slash. The records are sorted by the bytes of PATH, and include every parent directory.
 
-    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
-    its size in decimal digits, its first 64 KiB and its last 64 KiB.
+    A blob of 16 MiB or more can be sent while its hash is being computed, and is then identified by its fingerprint. The
+    fingerprint is the SHA-256 of its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     FindMissingBlobs: grpc.aio.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.FindMissingBlobsRequest,
         batchctl.v1.blob_service_pb2.FindMissingBlobsResponse,
     ]
-    """Streams what the caller has yet to send. For a tree that is the tree itself, and after that its files."""
+    """Streams the hashes of the blobs that the caller has yet to send. For a missing tree it reports only the tree. Once
+    the tree has been sent, it reports the tree's missing files.
+    """
 
     WriteBlobs: grpc.aio.StreamUnaryMultiCallable[
         batchctl.v1.blob_service_pb2.WriteBlobsRequest,
         batchctl.v1.blob_service_pb2.WriteBlobsResponse,
     ]
-    """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has
-    arrived. It is RESOURCE_EXHAUSTED to pass the setting `blob_quota`.
+    """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has arrived.
+    Exceeding the setting `blob_quota` is RESOURCE_EXHAUSTED.
     """
 
     ReadBlob: grpc.aio.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.ReadBlobRequest,
         batchctl.v1.blob_service_pb2.ReadBlobResponse,
     ]
-    """Streams the bytes of one."""
+    """Streams the bytes of one blob."""
 
     DeleteBlob: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.blob_service_pb2.DeleteBlobRequest,
@@ -128,7 +134,9 @@ class BlobServiceAsyncStub:
         batchctl.v1.blob_service_pb2.FindMissingPathsRequest,
         batchctl.v1.blob_service_pb2.FindMissingPathsResponse,
     ]
-    """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's."""
+    """Says which paths the caller's jobs would not find on the server. A client uses it to check that the two machines
+    share those files.
+    """
 
     WatchOutputs: grpc.aio.UnaryStreamMultiCallable[
         batchctl.v1.blob_service_pb2.WatchOutputsRequest,
@@ -137,18 +145,18 @@ class BlobServiceAsyncStub:
     """Streams the outputs of a job with `store_outputs`, in the order in which its tasks succeeded."""
 
 class BlobServiceServicer(metaclass=abc.ABCMeta):
-    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller has only the blobs that it has sent itself,
-    or that its jobs have made: any other is missing, whether or not the server holds it for somebody else.
+    """Stores content once, by its SHA-256 in lower-case hexadecimal. A caller sees only the blobs that it has sent itself,
+    or that its jobs have made. Any other blob is reported as missing, even if the server holds it for somebody else.
 
     A blob is kept while a job uses it. One that no job has used yet is kept for the setting `unused_blob_timeout`.
 
     A tree is a blob that lists a directory, as records `MODE SIZE CONTENT PATH` that each end in a NUL. MODE is octal,
-    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its
-    length and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty,
-    and its PATH ends in a slash. The records are sorted by the bytes of PATH, and list every directory on the way.
+    such as 100644 for a file, 40755 for a directory, and 120777 for a link. For a file, SIZE and CONTENT are its length
+    and its SHA-256. For a link they are 0 and its target in hexadecimal. For a directory they are 0 and empty, and its
+    PATH ends in a slash. The records are sorted by the bytes of PATH, and include every parent directory.
 
-    A blob of 16 MiB or more can be sent while its hash is being computed, under its fingerprint. That is the SHA-256 of
-    its size in decimal digits, its first 64 KiB and its last 64 KiB.
+    A blob of 16 MiB or more can be sent while its hash is being computed, and is then identified by its fingerprint. The
+    fingerprint is the SHA-256 of its size in decimal digits, its first 64 KiB and its last 64 KiB.
     """
 
     @abc.abstractmethod
@@ -157,7 +165,9 @@ class BlobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.blob_service_pb2.FindMissingBlobsRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchctl.v1.blob_service_pb2.FindMissingBlobsResponse], collections.abc.AsyncIterator[batchctl.v1.blob_service_pb2.FindMissingBlobsResponse]]:
-        """Streams what the caller has yet to send. For a tree that is the tree itself, and after that its files."""
+        """Streams the hashes of the blobs that the caller has yet to send. For a missing tree it reports only the tree. Once
+        the tree has been sent, it reports the tree's missing files.
+        """
 
     @abc.abstractmethod
     def WriteBlobs(
@@ -165,8 +175,8 @@ class BlobServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[batchctl.v1.blob_service_pb2.WriteBlobsRequest],
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.blob_service_pb2.WriteBlobsResponse, collections.abc.Awaitable[batchctl.v1.blob_service_pb2.WriteBlobsResponse]]:
-        """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has
-        arrived. It is RESOURCE_EXHAUSTED to pass the setting `blob_quota`.
+        """Stores blobs, each once it is whole and matches its hash. If the stream breaks, the server keeps what has arrived.
+        Exceeding the setting `blob_quota` is RESOURCE_EXHAUSTED.
         """
 
     @abc.abstractmethod
@@ -175,7 +185,7 @@ class BlobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.blob_service_pb2.ReadBlobRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchctl.v1.blob_service_pb2.ReadBlobResponse], collections.abc.AsyncIterator[batchctl.v1.blob_service_pb2.ReadBlobResponse]]:
-        """Streams the bytes of one."""
+        """Streams the bytes of one blob."""
 
     @abc.abstractmethod
     def DeleteBlob(
@@ -199,7 +209,9 @@ class BlobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.blob_service_pb2.FindMissingPathsRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.blob_service_pb2.FindMissingPathsResponse, collections.abc.Awaitable[batchctl.v1.blob_service_pb2.FindMissingPathsResponse]]:
-        """Says which paths the caller's jobs would not find, so that a client need not take its own files for the server's."""
+        """Says which paths the caller's jobs would not find on the server. A client uses it to check that the two machines
+        share those files.
+        """
 
     @abc.abstractmethod
     def WatchOutputs(

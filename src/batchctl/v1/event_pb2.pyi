@@ -40,7 +40,7 @@ class _JobEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     JOB_EVENT_TYPE_CHECK_TIMEOUT: _JobEventType.ValueType  # 6
     """It ran out of time."""
     JOB_EVENT_TYPE_PREPARED: _JobEventType.ValueType  # 7
-    """It has something to run."""
+    """It has been given its command or script."""
 
 class JobEventType(_JobEventType, metaclass=_JobEventTypeEnumTypeWrapper):
     """What can happen to a job."""
@@ -60,7 +60,7 @@ JOB_EVENT_TYPE_CHECK_FINISHED: JobEventType.ValueType  # 5
 JOB_EVENT_TYPE_CHECK_TIMEOUT: JobEventType.ValueType  # 6
 """It ran out of time."""
 JOB_EVENT_TYPE_PREPARED: JobEventType.ValueType  # 7
-"""It has something to run."""
+"""It has been given its command or script."""
 global___JobEventType = JobEventType
 
 class _TaskEventType:
@@ -78,7 +78,7 @@ class _TaskEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._
     TASK_EVENT_TYPE_FAILED: _TaskEventType.ValueType  # 3
     """An attempt failed. The new state is PENDING if the task will be tried again."""
     TASK_EVENT_TYPE_CHECK_STATUS: _TaskEventType.ValueType  # 4
-    """An attempt was looked at again: it still runs after a restart, or it never started and waits again. Or somebody
+    """A restarted server found the attempt still running, or the attempt never started and is queued again. Or somebody
     ran a program beside it, and the message starts with `exec`.
     """
     TASK_EVENT_TYPE_START: _TaskEventType.ValueType  # 5
@@ -98,7 +98,7 @@ TASK_EVENT_TYPE_FINISHED: TaskEventType.ValueType  # 2
 TASK_EVENT_TYPE_FAILED: TaskEventType.ValueType  # 3
 """An attempt failed. The new state is PENDING if the task will be tried again."""
 TASK_EVENT_TYPE_CHECK_STATUS: TaskEventType.ValueType  # 4
-"""An attempt was looked at again: it still runs after a restart, or it never started and waits again. Or somebody
+"""A restarted server found the attempt still running, or the attempt never started and is queued again. Or somebody
 ran a program beside it, and the message starts with `exec`.
 """
 TASK_EVENT_TYPE_START: TaskEventType.ValueType  # 5
@@ -126,7 +126,7 @@ class _ServiceEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrappe
     SERVICE_EVENT_TYPE_UPDATE_FAILED: _ServiceEventType.ValueType  # 5
     """A replica of the new revision failed, so it goes back to the old one."""
     SERVICE_EVENT_TYPE_READY: _ServiceEventType.ValueType  # 6
-    """A replica became ready, when it had no other."""
+    """A replica became ready, while the service had no other ready replica."""
     SERVICE_EVENT_TYPE_REPLICA_FAILED: _ServiceEventType.ValueType  # 7
     """A replica failed, and will be replaced."""
     SERVICE_EVENT_TYPE_SLEPT: _ServiceEventType.ValueType  # 8
@@ -156,7 +156,7 @@ SERVICE_EVENT_TYPE_UPDATED: ServiceEventType.ValueType  # 4
 SERVICE_EVENT_TYPE_UPDATE_FAILED: ServiceEventType.ValueType  # 5
 """A replica of the new revision failed, so it goes back to the old one."""
 SERVICE_EVENT_TYPE_READY: ServiceEventType.ValueType  # 6
-"""A replica became ready, when it had no other."""
+"""A replica became ready, while the service had no other ready replica."""
 SERVICE_EVENT_TYPE_REPLICA_FAILED: ServiceEventType.ValueType  # 7
 """A replica failed, and will be replaced."""
 SERVICE_EVENT_TYPE_SLEPT: ServiceEventType.ValueType  # 8
@@ -180,9 +180,9 @@ class _WarmupEventTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper
     WARMUP_EVENT_TYPE_UNSPECIFIED: _WarmupEventType.ValueType  # 0
     """Never sent."""
     WARMUP_EVENT_TYPE_COMMITTED: _WarmupEventType.ValueType  # 1
-    """It is to have workers: it was made, resized or woken."""
+    """The pool wants workers: it was made, resized or woken."""
     WARMUP_EVENT_TYPE_CANCEL: _WarmupEventType.ValueType  # 2
-    """It is to have none: it was idle, has stopped, or was removed."""
+    """The pool wants no workers: it was idle, has stopped, or was removed."""
 
 class WarmupEventType(_WarmupEventType, metaclass=_WarmupEventTypeEnumTypeWrapper):
     """What can happen to a pool."""
@@ -190,9 +190,9 @@ class WarmupEventType(_WarmupEventType, metaclass=_WarmupEventTypeEnumTypeWrappe
 WARMUP_EVENT_TYPE_UNSPECIFIED: WarmupEventType.ValueType  # 0
 """Never sent."""
 WARMUP_EVENT_TYPE_COMMITTED: WarmupEventType.ValueType  # 1
-"""It is to have workers: it was made, resized or woken."""
+"""The pool wants workers: it was made, resized or woken."""
 WARMUP_EVENT_TYPE_CANCEL: WarmupEventType.ValueType  # 2
-"""It is to have none: it was idle, has stopped, or was removed."""
+"""The pool wants no workers: it was idle, has stopped, or was removed."""
 global___WarmupEventType = WarmupEventType
 
 class _TaskFailureCode:
@@ -290,7 +290,9 @@ class Event(google.protobuf.message.Message):
     that an earlier release stored.
     """
     final: builtins.bool
-    """This is the one event that reports its job's end. Others around it have the final state too, so count these."""
+    """This is the one event that reports its job's end. Other events also carry the final state, so use this field to
+    count ended jobs.
+    """
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened."""

@@ -25,8 +25,8 @@ class ExecRequest(google.protobuf.message.Message):
     RESIZE_FIELD_NUMBER: builtins.int
     SIGNAL_FIELD_NUMBER: builtins.int
     stdin: builtins.bytes
-    """Up to 1 MiB of input. While 4 MiB that `stdin_offset` has not confirmed are under way, the server reads no
-    further input. A caller that stays within that can send a signal at any time.
+    """Up to 1 MiB of input. The server stops reading while 4 MiB of input are not yet confirmed by `stdin_offset`. A
+    caller that stays below that can send a signal at any time.
     """
     close_stdin: builtins.bool
     """The input is complete. A terminal gets Ctrl-D."""
@@ -137,8 +137,8 @@ class ExecStart(google.protobuf.message.Message):
 
     @property
     def share(self) -> global___Share:
-        """The program is a part of the task's work, and not a visitor. When the task is stopped, it gets SIGTERM and the grace
-        period. It keeps the task's BATCH_ variables, node rank and GPUs, whatever `env` says.
+        """Gives the program a part of the task's slot, as for a Slurm step. When the task is stopped, the program gets
+        SIGTERM and the grace period. It keeps the task's BATCH_ variables, node rank and GPUs, whatever `env` says.
         """
 
     def __init__(
@@ -180,7 +180,7 @@ class Share(google.protobuf.message.Message):
     cpus: builtins.float
     """CPUs. They are counted, not enforced."""
     gpus: builtins.int
-    """Whole GPUs, which are then the only ones that it sees. With 0 it holds none, and sees all of the task's."""
+    """Whole GPUs. The program sees only those. With 0 the program reserves no GPU, and sees all of the task's."""
     def __init__(
         self,
         *,
@@ -261,7 +261,7 @@ class ExecResponse(google.protobuf.message.Message):
     """The input before this offset has been passed to the process. It comes about once for each MiB."""
     @property
     def started(self) -> global___ExecStarted:
-        """The process takes input now. Absent if an attached job has ended without that."""
+        """The process is ready for input. It is not sent if an attached job ends before that."""
 
     @property
     def exit(self) -> global___ExecExit:
@@ -316,7 +316,7 @@ class ExecExit(google.protobuf.message.Message):
     signal: builtins.int
     """The signal that ended the program, or 0."""
     message: builtins.str
-    """The cause, for people. Empty if the code says all."""
+    """The cause, for people. Empty if it would add nothing to `exit_code`."""
     def __init__(
         self,
         *,

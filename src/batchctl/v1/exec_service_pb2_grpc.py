@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ExecServiceStub(object):
-    """A way into a running task. Only the job's owner or an administrator may use it.
+    """Runs a program inside a running task, or attaches to a job's stdin. Only the job's owner or an administrator may use
+    it.
     """
 
     def __init__(self, channel):
@@ -43,17 +44,19 @@ class ExecServiceStub(object):
 
 
 class ExecServiceServicer(object):
-    """A way into a running task. Only the job's owner or an administrator may use it.
+    """Runs a program inside a running task, or attaches to a job's stdin. Only the job's owner or an administrator may use
+    it.
     """
 
     def Exec(self, request_iterator, context):
-        """Joins the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
+        """Connects the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
 
         The first request is `start` or `attach`. The first reply is `started`, and the last is `exit`.
 
-        The end of the requests is not the end of stdin, as a caller that dies could look the same. Only `close_stdin` is.
-        If the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails,
-        unless it has all of its input and no terminal. After UNAVAILABLE, a job waits 30 seconds for another `attach`.
+        Only `close_stdin` ends stdin. Closing the request stream does not, as a caller that dies could look the same. If
+        the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails, unless
+        it has already received all its input and has no terminal. After UNAVAILABLE, a job waits 30 seconds for another
+        `attach`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -76,7 +79,8 @@ def add_ExecServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ExecService(object):
-    """A way into a running task. Only the job's owner or an administrator may use it.
+    """Runs a program inside a running task, or attaches to a job's stdin. Only the job's owner or an administrator may use
+    it.
     """
 
     @staticmethod

@@ -18,40 +18,48 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ExecServiceStub:
-    """A way into a running task. Only the job's owner or an administrator may use it."""
+    """Runs a program inside a running task, or attaches to a job's stdin. Only the job's owner or an administrator may use
+    it.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Exec: grpc.StreamStreamMultiCallable[
         batchctl.v1.exec_service_pb2.ExecRequest,
         batchctl.v1.exec_service_pb2.ExecResponse,
     ]
-    """Joins the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
+    """Connects the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
 
     The first request is `start` or `attach`. The first reply is `started`, and the last is `exit`.
 
-    The end of the requests is not the end of stdin, as a caller that dies could look the same. Only `close_stdin` is.
-    If the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails,
-    unless it has all of its input and no terminal. After UNAVAILABLE, a job waits 30 seconds for another `attach`.
+    Only `close_stdin` ends stdin. Closing the request stream does not, as a caller that dies could look the same. If
+    the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails, unless
+    it has already received all its input and has no terminal. After UNAVAILABLE, a job waits 30 seconds for another
+    `attach`.
     """
 
 class ExecServiceAsyncStub:
-    """A way into a running task. Only the job's owner or an administrator may use it."""
+    """Runs a program inside a running task, or attaches to a job's stdin. Only the job's owner or an administrator may use
+    it.
+    """
 
     Exec: grpc.aio.StreamStreamMultiCallable[
         batchctl.v1.exec_service_pb2.ExecRequest,
         batchctl.v1.exec_service_pb2.ExecResponse,
     ]
-    """Joins the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
+    """Connects the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
 
     The first request is `start` or `attach`. The first reply is `started`, and the last is `exit`.
 
-    The end of the requests is not the end of stdin, as a caller that dies could look the same. Only `close_stdin` is.
-    If the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails,
-    unless it has all of its input and no terminal. After UNAVAILABLE, a job waits 30 seconds for another `attach`.
+    Only `close_stdin` ends stdin. Closing the request stream does not, as a caller that dies could look the same. If
+    the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails, unless
+    it has already received all its input and has no terminal. After UNAVAILABLE, a job waits 30 seconds for another
+    `attach`.
     """
 
 class ExecServiceServicer(metaclass=abc.ABCMeta):
-    """A way into a running task. Only the job's owner or an administrator may use it."""
+    """Runs a program inside a running task, or attaches to a job's stdin. Only the job's owner or an administrator may use
+    it.
+    """
 
     @abc.abstractmethod
     def Exec(
@@ -59,13 +67,14 @@ class ExecServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[batchctl.v1.exec_service_pb2.ExecRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[batchctl.v1.exec_service_pb2.ExecResponse], collections.abc.AsyncIterator[batchctl.v1.exec_service_pb2.ExecResponse]]:
-        """Joins the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
+        """Connects the caller to one process: a new program beside a task, or a job that has `stdin` or `tty`.
 
         The first request is `start` or `attach`. The first reply is `started`, and the last is `exit`.
 
-        The end of the requests is not the end of stdin, as a caller that dies could look the same. Only `close_stdin` is.
-        If the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails,
-        unless it has all of its input and no terminal. After UNAVAILABLE, a job waits 30 seconds for another `attach`.
+        Only `close_stdin` ends stdin. Closing the request stream does not, as a caller that dies could look the same. If
+        the call ends early, a program gets SIGHUP, and SIGKILL after the job's grace period. An attached job fails, unless
+        it has already received all its input and has no terminal. After UNAVAILABLE, a job waits 30 seconds for another
+        `attach`.
         """
 
 def add_ExecServiceServicer_to_server(servicer: ExecServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -104,7 +104,7 @@ class AddCallsRequest(google.protobuf.message.Message):
 
     @property
     def released_blobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those that are no longer needed, including any that workers have stored."""
+        """The hashes of blobs that are no longer needed, including any that workers have stored."""
 
     def __init__(
         self,
@@ -240,7 +240,7 @@ class CancelCallsResponse(google.protobuf.message.Message):
     CANCELLED_INDEXES_FIELD_NUMBER: builtins.int
     @property
     def cancelled_indexes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Those of them that have not started, and never will."""
+        """The requested calls that had not started. They will never run."""
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class ExecutorServiceStub(object):
     """Serves the SDK's `Executor`. An executor is a pool that belongs to one client, and a job that gains a task for each
-    call. The server passes calls and their results on, and never looks into them.
+    call. The server passes calls and their results on, and never unpickles them.
     """
 
     def __init__(self, channel):
@@ -65,7 +65,7 @@ class ExecutorServiceStub(object):
 
 class ExecutorServiceServicer(object):
     """Serves the SDK's `Executor`. An executor is a pool that belongs to one client, and a job that gains a task for each
-    call. The server passes calls and their results on, and never looks into them.
+    call. The server passes calls and their results on, and never unpickles them.
     """
 
     def CreateExecutor(self, request, context):
@@ -141,7 +141,7 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class ExecutorService(object):
     """Serves the SDK's `Executor`. An executor is a pool that belongs to one client, and a job that gains a task for each
-    call. The server passes calls and their results on, and never looks into them.
+    call. The server passes calls and their results on, and never unpickles them.
     """
 
     @staticmethod

@@ -19,7 +19,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class ExecutorServiceStub:
     """Serves the SDK's `Executor`. An executor is a pool that belongs to one client, and a job that gains a task for each
-    call. The server passes calls and their results on, and never looks into them.
+    call. The server passes calls and their results on, and never unpickles them.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -55,7 +55,7 @@ class ExecutorServiceStub:
 
 class ExecutorServiceAsyncStub:
     """Serves the SDK's `Executor`. An executor is a pool that belongs to one client, and a job that gains a task for each
-    call. The server passes calls and their results on, and never looks into them.
+    call. The server passes calls and their results on, and never unpickles them.
     """
 
     CreateExecutor: grpc.aio.UnaryUnaryMultiCallable[
@@ -90,7 +90,7 @@ class ExecutorServiceAsyncStub:
 
 class ExecutorServiceServicer(metaclass=abc.ABCMeta):
     """Serves the SDK's `Executor`. An executor is a pool that belongs to one client, and a job that gains a task for each
-    call. The server passes calls and their results on, and never looks into them.
+    call. The server passes calls and their results on, and never unpickles them.
     """
 
     @abc.abstractmethod

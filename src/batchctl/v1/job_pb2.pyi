@@ -63,7 +63,7 @@ class _WaitKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     WAIT_KIND_SERVICE: _WaitKind.ValueType  # 16
     """A service in `JobSpec.needs` has no ready replica."""
     WAIT_KIND_LIMIT: _WaitKind.ValueType  # 17
-    """Its user's limit leaves too little."""
+    """Starting it would exceed its user's limit."""
     WAIT_KIND_PREEMPTION: _WaitKind.ValueType  # 18
     """Preempted tasks are in their grace period: its own, or those that were preempted for it."""
     WAIT_KIND_DEPENDENCY_UNMET: _WaitKind.ValueType  # 19
@@ -107,7 +107,7 @@ WAIT_KIND_SCHEDULE: WaitKind.ValueType  # 15
 WAIT_KIND_SERVICE: WaitKind.ValueType  # 16
 """A service in `JobSpec.needs` has no ready replica."""
 WAIT_KIND_LIMIT: WaitKind.ValueType  # 17
-"""Its user's limit leaves too little."""
+"""Starting it would exceed its user's limit."""
 WAIT_KIND_PREEMPTION: WaitKind.ValueType  # 18
 """Preempted tasks are in their grace period: its own, or those that were preempted for it."""
 WAIT_KIND_DEPENDENCY_UNMET: WaitKind.ValueType  # 19
@@ -291,11 +291,11 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_KIND_PROTOCOL: _FailureKind.ValueType  # 22
     """A pool's worker broke the protocol, or did not ask for a task in time."""
     FAILURE_KIND_CRASH_LOOP: _FailureKind.ValueType  # 23
-    """The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
+    """The workers of the job's pool, or the replicas of a service in its pipeline, kept crashing."""
     FAILURE_KIND_POOL_DELETED: _FailureKind.ValueType  # 24
     """The job's pool was removed."""
     FAILURE_KIND_DISCONNECTED: _FailureKind.ValueType  # 25
-    """The client that held the job's terminal went away, or the one that sent its stdin did so before the end."""
+    """The client disconnected while it held the job's terminal, or before it had sent all of the job's stdin."""
     FAILURE_KIND_INPUTS: _FailureKind.ValueType  # 26
     """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
     FAILURE_KIND_PROBE: _FailureKind.ValueType  # 27
@@ -307,7 +307,7 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     FAILURE_KIND_STALLED: _FailureKind.ValueType  # 30
     """An attempt printed nothing for its `stall_timeout`."""
     FAILURE_KIND_RESULT: _FailureKind.ValueType  # 31
-    """An attempt's result is no JSON object, or is too large."""
+    """An attempt's result is not a JSON object, or is too large."""
     FAILURE_KIND_REQUEUED: _FailureKind.ValueType  # 32
     """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 
@@ -361,11 +361,11 @@ FAILURE_KIND_WORKER_REPORTED: FailureKind.ValueType  # 21
 FAILURE_KIND_PROTOCOL: FailureKind.ValueType  # 22
 """A pool's worker broke the protocol, or did not ask for a task in time."""
 FAILURE_KIND_CRASH_LOOP: FailureKind.ValueType  # 23
-"""The workers of the job's pool kept crashing, or the replicas of a service of its pipeline."""
+"""The workers of the job's pool, or the replicas of a service in its pipeline, kept crashing."""
 FAILURE_KIND_POOL_DELETED: FailureKind.ValueType  # 24
 """The job's pool was removed."""
 FAILURE_KIND_DISCONNECTED: FailureKind.ValueType  # 25
-"""The client that held the job's terminal went away, or the one that sent its stdin did so before the end."""
+"""The client disconnected while it held the job's terminal, or before it had sent all of the job's stdin."""
 FAILURE_KIND_INPUTS: FailureKind.ValueType  # 26
 """The inputs of a job with `expand_at_start` could not be listed, or there were none."""
 FAILURE_KIND_PROBE: FailureKind.ValueType  # 27
@@ -377,7 +377,7 @@ FAILURE_KIND_PREEMPTED: FailureKind.ValueType  # 29
 FAILURE_KIND_STALLED: FailureKind.ValueType  # 30
 """An attempt printed nothing for its `stall_timeout`."""
 FAILURE_KIND_RESULT: FailureKind.ValueType  # 31
-"""An attempt's result is no JSON object, or is too large."""
+"""An attempt's result is not a JSON object, or is too large."""
 FAILURE_KIND_REQUEUED: FailureKind.ValueType  # 32
 """Somebody called RequeueJob. The task runs again, and no retry is spent."""
 global___FailureKind = FailureKind
@@ -445,24 +445,24 @@ class Job(google.protobuf.message.Message):
     held: builtins.bool
     """It starts no task until ReleaseJob."""
     pipeline_id: builtins.int
-    """The pipeline that it belongs to, also as a retry of one of its jobs."""
+    """The pipeline that the job belongs to. A retry of a pipeline's job belongs to the same pipeline."""
     retried_by: builtins.int
-    """The newest job that retries this one. It stays when that job is deleted."""
+    """The newest job that retries this one. The field stays set if that job is deleted."""
     unneeded: builtins.bool
-    """It is FAILED without having run, as it only waited for a failure that did not come."""
+    """The job is FAILED without having run, because it was only to run after a failure that did not happen."""
     warning: builtins.str
     """The first warning of one of its tasks, such as that it wrote files which its node does not keep."""
     redacted: builtins.bool
     """It is another user's, and the caller sees only its id, name, user, state, times, counts and `spec.resources`."""
     schedule: builtins.str
-    """The schedule that made it, or the job that it retries."""
+    """The schedule that submitted this job, or that submitted the job which this one retries."""
     awaits_inputs: builtins.bool
     """It has `expand_at_start`, and its inputs have not been listed. So `tasks` does not have their number."""
     has_calls: builtins.bool
-    """Its tasks are the calls of an executor, so RetryJob refuses it. Only GetJob sets this."""
+    """Its tasks are the function calls of the SDK's `Executor`, so RetryJob refuses it. Only GetJob sets this."""
     @property
     def failure(self) -> global___Failure:
-        """Why it failed, or is being failed. If that is because of its tasks, the failure of the first that failed."""
+        """Why it failed, or is being failed. If the cause is failed tasks, this is the failure of the first one."""
 
     @property
     def tasks(self) -> global___TaskCounts:
@@ -490,7 +490,7 @@ class Job(google.protobuf.message.Message):
 
     @property
     def wait_reason(self) -> global___WaitReason:
-        """What its waiting tasks wait for just now, or why those that it has to stop cannot be reached. Otherwise unset."""
+        """Why its waiting tasks have not started, or why tasks that must be stopped cannot be reached. Otherwise unset."""
 
     def __init__(
         self,
@@ -581,7 +581,7 @@ class TaskCounts(google.protobuf.message.Message):
     cancelled: builtins.int
     """CANCELLED."""
     retried: builtins.int
-    """Not tasks but attempts: those that failed and were followed by another."""
+    """The number of attempts, not tasks, that failed and were retried."""
     def __init__(
         self,
         *,
@@ -704,8 +704,8 @@ class Attempt(google.protobuf.message.Message):
     pid: builtins.int
     """The id of its first process on that node."""
     peak_memory: builtins.int
-    """Once it has ended: the most bytes that were resident. With a memory limit that is of all its processes
-    together, and otherwise of the largest.
+    """Once it has ended: the most bytes that were resident. With a memory limit this is the sum over its processes, and
+    otherwise the peak of the largest one.
     """
     peak_gpu_memory: builtins.int
     """The most bytes that its processes have held on one of its GPUs, in samples a second apart. Unset without NVML."""

@@ -583,7 +583,7 @@ global___RequeueJobResponse = RequeueJobResponse
 @typing.final
 class RetryJobRequest(google.protobuf.message.Message):
     """The request of RetryJob. The new job has the old one's spec, without `hold` and `start_after`. It keeps its
-    dependencies. Where one was not met and its job has been retried, it waits for that retry.
+    dependencies. If a dependency was not met and has itself been retried, the new job waits for that retry.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -949,7 +949,7 @@ class ReadLogRequest(google.protobuf.message.Message):
     follow: builtins.bool
     """Wait for more, until the attempt has ended and its log is whole."""
     timestamps: builtins.bool
-    """Set `time` in each message, and cut messages where it changes."""
+    """Set `time` in each message, and start a new message wherever the time changes."""
     through_retries: builtins.bool
     """After that attempt, continue with the task's later ones, each from its first byte."""
     def __init__(
@@ -977,7 +977,7 @@ global___ReadLogRequest = ReadLogRequest
 
 @typing.final
 class ReadLogResponse(google.protobuf.message.Message):
-    """A piece of a log. The first of an attempt may be empty, and only say where its log starts."""
+    """A piece of a log. An attempt's first piece may be empty, and then only says where its log starts."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

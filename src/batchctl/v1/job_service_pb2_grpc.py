@@ -187,7 +187,7 @@ class JobServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CancelJob(self, request, context):
-        """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is.
+        """Cancels a job or one of its tasks. A job or task that has ended, or is already being stopped, is left as it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

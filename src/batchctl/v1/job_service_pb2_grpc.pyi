@@ -66,7 +66,7 @@ class JobServiceStub:
         batchctl.v1.job_service_pb2.CancelJobRequest,
         batchctl.v1.job_service_pb2.CancelJobResponse,
     ]
-    """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is."""
+    """Cancels a job or one of its tasks. A job or task that has ended, or is already being stopped, is left as it is."""
 
     BatchCancelJobs: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.BatchCancelJobsRequest,
@@ -194,7 +194,7 @@ class JobServiceAsyncStub:
         batchctl.v1.job_service_pb2.CancelJobRequest,
         batchctl.v1.job_service_pb2.CancelJobResponse,
     ]
-    """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is."""
+    """Cancels a job or one of its tasks. A job or task that has ended, or is already being stopped, is left as it is."""
 
     BatchCancelJobs: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.job_service_pb2.BatchCancelJobsRequest,
@@ -336,7 +336,7 @@ class JobServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.job_service_pb2.CancelJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.job_service_pb2.CancelJobResponse, collections.abc.Awaitable[batchctl.v1.job_service_pb2.CancelJobResponse]]:
-        """Cancels a job or one of its tasks. What has ended, or is already being stopped, stays as it is."""
+        """Cancels a job or one of its tasks. A job or task that has ended, or is already being stopped, is left as it is."""
 
     @abc.abstractmethod
     def BatchCancelJobs(

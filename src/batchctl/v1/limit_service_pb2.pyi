@@ -79,7 +79,7 @@ class UserLimit(google.protobuf.message.Message):
     user: builtins.str
     """The user. Empty for the default."""
     inherited: builtins.bool
-    """Whether they have no limit of their own."""
+    """The user has no limit of their own, so the default applies."""
     queued: builtins.int
     """How many of their jobs count as queued."""
     @property
@@ -125,7 +125,9 @@ class ListLimitsResponse(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     @property
     def limits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UserLimit]:
-        """The default first. Then, by name, the users who have a limit of their own, or work under the default."""
+        """The default first. Then, by name, the users who have a limit of their own, or who have work that the default
+        applies to.
+        """
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class LimitServiceServicer(object):
     """
 
     def ListLimits(self, request, context):
-        """Lists the limits, in one reply. A later `page_size` will mean all when it is 0.
+        """Lists the limits, in one reply. If a `page_size` is ever added, 0 will mean all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,7 +25,7 @@ class LimitServiceStub:
         batchctl.v1.limit_service_pb2.ListLimitsRequest,
         batchctl.v1.limit_service_pb2.ListLimitsResponse,
     ]
-    """Lists the limits, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists the limits, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     SetLimit: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.limit_service_pb2.SetLimitRequest,
@@ -46,7 +46,7 @@ class LimitServiceAsyncStub:
         batchctl.v1.limit_service_pb2.ListLimitsRequest,
         batchctl.v1.limit_service_pb2.ListLimitsResponse,
     ]
-    """Lists the limits, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists the limits, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     SetLimit: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.limit_service_pb2.SetLimitRequest,
@@ -69,7 +69,7 @@ class LimitServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.limit_service_pb2.ListLimitsRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.limit_service_pb2.ListLimitsResponse, collections.abc.Awaitable[batchctl.v1.limit_service_pb2.ListLimitsResponse]]:
-        """Lists the limits, in one reply. A later `page_size` will mean all when it is 0."""
+        """Lists the limits, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     @abc.abstractmethod
     def SetLimit(

@@ -106,11 +106,11 @@ class Node(google.protobuf.message.Message):
 
     @property
     def drain_deadline(self) -> google.protobuf.timestamp_pb2.Timestamp:
-        """While it is draining: when what still runs there is stopped. Unset if that may finish."""
+        """For a draining node: when its remaining tasks will be stopped. Unset if they may run to their end."""
 
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]:
-        """Those of its GPUs of which more is known than their ids."""
+        """Details of its GPUs. A GPU of which only the id is known is left out."""
 
     def __init__(
         self,
@@ -150,7 +150,7 @@ class Gpu(google.protobuf.message.Message):
     """How many of them are free."""
     @property
     def outside_processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuProcess]:
-        """The processes from outside the queue that compute on it. While there is one, it is not granted."""
+        """The processes from outside the queue that compute on it. While there is one, no new task gets the GPU."""
 
     def __init__(
         self,
@@ -208,7 +208,7 @@ class ListNodesResponse(google.protobuf.message.Message):
     NODES_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     trouble: builtins.str
-    """Why the engine can start nothing just now, if that is so. It then knows of no node."""
+    """Set while the engine can start nothing, and says why. `nodes` is then empty."""
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Node]:
         """All of them, by name."""

@@ -57,7 +57,7 @@ class NodeServiceServicer(object):
     """
 
     def ListNodes(self, request, context):
-        """Lists all nodes, in one reply. A later `page_size` will mean all when it is 0.
+        """Lists all nodes, in one reply. If a `page_size` is ever added, 0 will mean all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

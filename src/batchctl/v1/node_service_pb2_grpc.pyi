@@ -25,7 +25,7 @@ class NodeServiceStub:
         batchctl.v1.node_service_pb2.ListNodesRequest,
         batchctl.v1.node_service_pb2.ListNodesResponse,
     ]
-    """Lists all nodes, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all nodes, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     DrainNode: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.node_service_pb2.DrainNodeRequest,
@@ -46,7 +46,7 @@ class NodeServiceAsyncStub:
         batchctl.v1.node_service_pb2.ListNodesRequest,
         batchctl.v1.node_service_pb2.ListNodesResponse,
     ]
-    """Lists all nodes, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all nodes, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     DrainNode: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.node_service_pb2.DrainNodeRequest,
@@ -69,7 +69,7 @@ class NodeServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.node_service_pb2.ListNodesRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.node_service_pb2.ListNodesResponse, collections.abc.Awaitable[batchctl.v1.node_service_pb2.ListNodesResponse]]:
-        """Lists all nodes, in one reply. A later `page_size` will mean all when it is 0."""
+        """Lists all nodes, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     @abc.abstractmethod
     def DrainNode(

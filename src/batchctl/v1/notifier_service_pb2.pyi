@@ -162,7 +162,7 @@ class CreateNotifierRequest(google.protobuf.message.Message):
     name: builtins.str
     """Up to 64 letters, digits, `_`, `.`, `@` and `-`."""
     url: builtins.str
-    """An `http` or `https` URL gets signed JSON. Any other is one of Apprise's, and needs the extra `notify`."""
+    """An `http` or `https` URL gets signed JSON. Any other URL is passed to Apprise, and needs the extra `notify`."""
     all_jobs: builtins.bool
     """Report every job: for an administrator everybody's, and otherwise the caller's own."""
     @property

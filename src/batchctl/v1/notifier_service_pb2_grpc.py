@@ -28,7 +28,7 @@ if _version_not_supported:
 class NotifierServiceStub(object):
     """Manages notifiers, which report the ends of jobs to a URL. A job names its notifiers in `JobSpec.notify`.
 
-    Anybody's jobs may name an administrator's notifier. Any other serves only its owner's jobs.
+    Anybody's jobs may name an administrator's notifier. Any other notifier serves only its owner's jobs.
     """
 
     def __init__(self, channel):
@@ -62,7 +62,7 @@ class NotifierServiceStub(object):
 class NotifierServiceServicer(object):
     """Manages notifiers, which report the ends of jobs to a URL. A job names its notifiers in `JobSpec.notify`.
 
-    Anybody's jobs may name an administrator's notifier. Any other serves only its owner's jobs.
+    Anybody's jobs may name an administrator's notifier. Any other notifier serves only its owner's jobs.
     """
 
     def CreateNotifier(self, request, context):
@@ -73,7 +73,7 @@ class NotifierServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListNotifiers(self, request, context):
-        """Lists all notifiers, in one reply. A later `page_size` will mean all when it is 0.
+        """Lists all notifiers, in one reply. If a `page_size` is ever added, 0 will mean all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,7 +127,7 @@ def add_NotifierServiceServicer_to_server(servicer, server):
 class NotifierService(object):
     """Manages notifiers, which report the ends of jobs to a URL. A job names its notifiers in `JobSpec.notify`.
 
-    Anybody's jobs may name an administrator's notifier. Any other serves only its owner's jobs.
+    Anybody's jobs may name an administrator's notifier. Any other notifier serves only its owner's jobs.
     """
 
     @staticmethod

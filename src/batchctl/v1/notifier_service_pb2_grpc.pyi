@@ -20,7 +20,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class NotifierServiceStub:
     """Manages notifiers, which report the ends of jobs to a URL. A job names its notifiers in `JobSpec.notify`.
 
-    Anybody's jobs may name an administrator's notifier. Any other serves only its owner's jobs.
+    Anybody's jobs may name an administrator's notifier. Any other notifier serves only its owner's jobs.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -34,7 +34,7 @@ class NotifierServiceStub:
         batchctl.v1.notifier_service_pb2.ListNotifiersRequest,
         batchctl.v1.notifier_service_pb2.ListNotifiersResponse,
     ]
-    """Lists all notifiers, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all notifiers, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     TestNotifier: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.notifier_service_pb2.TestNotifierRequest,
@@ -51,7 +51,7 @@ class NotifierServiceStub:
 class NotifierServiceAsyncStub:
     """Manages notifiers, which report the ends of jobs to a URL. A job names its notifiers in `JobSpec.notify`.
 
-    Anybody's jobs may name an administrator's notifier. Any other serves only its owner's jobs.
+    Anybody's jobs may name an administrator's notifier. Any other notifier serves only its owner's jobs.
     """
 
     CreateNotifier: grpc.aio.UnaryUnaryMultiCallable[
@@ -64,7 +64,7 @@ class NotifierServiceAsyncStub:
         batchctl.v1.notifier_service_pb2.ListNotifiersRequest,
         batchctl.v1.notifier_service_pb2.ListNotifiersResponse,
     ]
-    """Lists all notifiers, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all notifiers, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     TestNotifier: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.notifier_service_pb2.TestNotifierRequest,
@@ -81,7 +81,7 @@ class NotifierServiceAsyncStub:
 class NotifierServiceServicer(metaclass=abc.ABCMeta):
     """Manages notifiers, which report the ends of jobs to a URL. A job names its notifiers in `JobSpec.notify`.
 
-    Anybody's jobs may name an administrator's notifier. Any other serves only its owner's jobs.
+    Anybody's jobs may name an administrator's notifier. Any other notifier serves only its owner's jobs.
     """
 
     @abc.abstractmethod
@@ -98,7 +98,7 @@ class NotifierServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.notifier_service_pb2.ListNotifiersRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.notifier_service_pb2.ListNotifiersResponse, collections.abc.Awaitable[batchctl.v1.notifier_service_pb2.ListNotifiersResponse]]:
-        """Lists all notifiers, in one reply. A later `page_size` will mean all when it is 0."""
+        """Lists all notifiers, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     @abc.abstractmethod
     def TestNotifier(

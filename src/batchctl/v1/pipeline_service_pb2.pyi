@@ -28,16 +28,17 @@ class Pipeline(google.protobuf.message.Message):
     pipeline_id: builtins.int
     """The id of its first job."""
     state: batchctl.v1.job_pb2.JobState.ValueType
-    """Final once every member has ended: FAILED if one failed by itself, or else CANCELLED if one was, or else
-    SUCCEEDED unless one that was needed could not run. A retry makes it RUNNING again.
+    """Final once every member has ended. It is FAILED if a member failed for a reason other than its dependencies, or
+    else CANCELLED if one was cancelled, or else FAILED if a needed member could not run, or else SUCCEEDED. A retry
+    makes it RUNNING again.
     """
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PipelineMember]:
-        """Each comes after those that it follows. One whose newest job is deleted is left out."""
+        """The members, each after those that it depends on. A member whose newest job is deleted is left out."""
 
     @property
     def deleted_members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PipelineMember]:
-        """The members whose newest job is deleted, as it ended. They still count for `state`."""
+        """The members whose newest job is deleted, with the state in which that job ended. They still count for `state`."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ global___Pipeline = Pipeline
 
 @typing.final
 class PipelineMember(google.protobuf.message.Message):
-    """One place in a pipeline."""
+    """One job of a pipeline. A retry gives the member a new job."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -68,7 +69,7 @@ class PipelineMember(google.protobuf.message.Message):
 
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.spec_pb2.Dependency]:
-        """The members that it follows, by their newest jobs."""
+        """The members that it depends on, identified by their newest jobs."""
 
     def __init__(
         self,
@@ -96,7 +97,7 @@ class PipelineJob(google.protobuf.message.Message):
 
     @property
     def after(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedDependency]:
-        """The jobs of this pipeline that it follows, which may be sent before it or after it. A cycle is refused."""
+        """The jobs of this pipeline that it depends on, which may be sent before it or after it. A cycle is refused."""
 
     def __init__(
         self,
@@ -166,7 +167,7 @@ class CreatePipelineRequest(google.protobuf.message.Message):
 
     @property
     def services(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.service_service_pb2.ServiceSpec]:
-        """More services, which end with the pipeline. One that jobs name in `needs` starts when the first of those can."""
+        """More services, which end with the pipeline. A service starts when the first job that names it in `needs` can start."""
 
     def __init__(
         self,

@@ -28,8 +28,8 @@ if _version_not_supported:
 class PipelineServiceStub(object):
     """Submits, shows, cancels and retries jobs that belong together.
 
-    A pipeline is known by the id of any of its jobs, and by its `pipeline_id` even when that job is deleted.
-    A job that is in no pipeline is NOT_FOUND here. In all else, its jobs are those of JobService.
+    To name a pipeline, give the id of any of its jobs. Its `pipeline_id` works even after its first job is deleted. A
+    job that is in no pipeline is NOT_FOUND here. A pipeline's jobs are ordinary jobs in JobService.
     """
 
     def __init__(self, channel):
@@ -63,8 +63,8 @@ class PipelineServiceStub(object):
 class PipelineServiceServicer(object):
     """Submits, shows, cancels and retries jobs that belong together.
 
-    A pipeline is known by the id of any of its jobs, and by its `pipeline_id` even when that job is deleted.
-    A job that is in no pipeline is NOT_FOUND here. In all else, its jobs are those of JobService.
+    To name a pipeline, give the id of any of its jobs. Its `pipeline_id` works even after its first job is deleted. A
+    job that is in no pipeline is NOT_FOUND here. A pipeline's jobs are ordinary jobs in JobService.
     """
 
     def CreatePipeline(self, request_iterator, context):
@@ -89,9 +89,9 @@ class PipelineServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RetryPipeline(self, request, context):
-        """Makes a new job for each member that failed or was cancelled, and for each that follows one of those.
-        It leaves out deleted members, and those with a dependency that is not met and does not run again.
-        FAILED_PRECONDITION if there is none, or if one of them has not ended.
+        """Makes a new job for each member that failed or was cancelled, and for each that depends on one of those. It leaves
+        out deleted members, and those with a dependency that is not met and does not run again. FAILED_PRECONDITION if
+        there is nothing to retry, or if a job that would be replaced has not ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -131,8 +131,8 @@ def add_PipelineServiceServicer_to_server(servicer, server):
 class PipelineService(object):
     """Submits, shows, cancels and retries jobs that belong together.
 
-    A pipeline is known by the id of any of its jobs, and by its `pipeline_id` even when that job is deleted.
-    A job that is in no pipeline is NOT_FOUND here. In all else, its jobs are those of JobService.
+    To name a pipeline, give the id of any of its jobs. Its `pipeline_id` works even after its first job is deleted. A
+    job that is in no pipeline is NOT_FOUND here. A pipeline's jobs are ordinary jobs in JobService.
     """
 
     @staticmethod

@@ -20,8 +20,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class PipelineServiceStub:
     """Submits, shows, cancels and retries jobs that belong together.
 
-    A pipeline is known by the id of any of its jobs, and by its `pipeline_id` even when that job is deleted.
-    A job that is in no pipeline is NOT_FOUND here. In all else, its jobs are those of JobService.
+    To name a pipeline, give the id of any of its jobs. Its `pipeline_id` works even after its first job is deleted. A
+    job that is in no pipeline is NOT_FOUND here. A pipeline's jobs are ordinary jobs in JobService.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -47,16 +47,16 @@ class PipelineServiceStub:
         batchctl.v1.pipeline_service_pb2.RetryPipelineRequest,
         batchctl.v1.pipeline_service_pb2.RetryPipelineResponse,
     ]
-    """Makes a new job for each member that failed or was cancelled, and for each that follows one of those.
-    It leaves out deleted members, and those with a dependency that is not met and does not run again.
-    FAILED_PRECONDITION if there is none, or if one of them has not ended.
+    """Makes a new job for each member that failed or was cancelled, and for each that depends on one of those. It leaves
+    out deleted members, and those with a dependency that is not met and does not run again. FAILED_PRECONDITION if
+    there is nothing to retry, or if a job that would be replaced has not ended.
     """
 
 class PipelineServiceAsyncStub:
     """Submits, shows, cancels and retries jobs that belong together.
 
-    A pipeline is known by the id of any of its jobs, and by its `pipeline_id` even when that job is deleted.
-    A job that is in no pipeline is NOT_FOUND here. In all else, its jobs are those of JobService.
+    To name a pipeline, give the id of any of its jobs. Its `pipeline_id` works even after its first job is deleted. A
+    job that is in no pipeline is NOT_FOUND here. A pipeline's jobs are ordinary jobs in JobService.
     """
 
     CreatePipeline: grpc.aio.StreamUnaryMultiCallable[
@@ -81,16 +81,16 @@ class PipelineServiceAsyncStub:
         batchctl.v1.pipeline_service_pb2.RetryPipelineRequest,
         batchctl.v1.pipeline_service_pb2.RetryPipelineResponse,
     ]
-    """Makes a new job for each member that failed or was cancelled, and for each that follows one of those.
-    It leaves out deleted members, and those with a dependency that is not met and does not run again.
-    FAILED_PRECONDITION if there is none, or if one of them has not ended.
+    """Makes a new job for each member that failed or was cancelled, and for each that depends on one of those. It leaves
+    out deleted members, and those with a dependency that is not met and does not run again. FAILED_PRECONDITION if
+    there is nothing to retry, or if a job that would be replaced has not ended.
     """
 
 class PipelineServiceServicer(metaclass=abc.ABCMeta):
     """Submits, shows, cancels and retries jobs that belong together.
 
-    A pipeline is known by the id of any of its jobs, and by its `pipeline_id` even when that job is deleted.
-    A job that is in no pipeline is NOT_FOUND here. In all else, its jobs are those of JobService.
+    To name a pipeline, give the id of any of its jobs. Its `pipeline_id` works even after its first job is deleted. A
+    job that is in no pipeline is NOT_FOUND here. A pipeline's jobs are ordinary jobs in JobService.
     """
 
     @abc.abstractmethod
@@ -123,9 +123,9 @@ class PipelineServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.pipeline_service_pb2.RetryPipelineRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.pipeline_service_pb2.RetryPipelineResponse, collections.abc.Awaitable[batchctl.v1.pipeline_service_pb2.RetryPipelineResponse]]:
-        """Makes a new job for each member that failed or was cancelled, and for each that follows one of those.
-        It leaves out deleted members, and those with a dependency that is not met and does not run again.
-        FAILED_PRECONDITION if there is none, or if one of them has not ended.
+        """Makes a new job for each member that failed or was cancelled, and for each that depends on one of those. It leaves
+        out deleted members, and those with a dependency that is not met and does not run again. FAILED_PRECONDITION if
+        there is nothing to retry, or if a job that would be replaced has not ended.
         """
 
 def add_PipelineServiceServicer_to_server(servicer: PipelineServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

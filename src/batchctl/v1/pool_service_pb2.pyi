@@ -140,7 +140,7 @@ class Pool(google.protobuf.message.Message):
 
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Worker]:
-        """Those that have a slot."""
+        """The workers that have a slot."""
 
     @property
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:

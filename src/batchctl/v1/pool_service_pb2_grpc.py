@@ -86,14 +86,14 @@ class PoolServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListPools(self, request, context):
-        """Lists all pools, in one reply. A later `page_size` will mean all when it is 0.
+        """Lists all pools, in one reply. If a `page_size` is ever added, 0 will mean all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResizePool(self, request, context):
-        """Changes how many workers it has. A worker that must go ends its task first. A pool that is asleep or has
+        """Changes how many workers it has. A surplus worker finishes its task before it stops. A pool that is asleep or has
         stopped starts again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

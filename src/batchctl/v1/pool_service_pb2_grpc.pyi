@@ -37,13 +37,13 @@ class PoolServiceStub:
         batchctl.v1.pool_service_pb2.ListPoolsRequest,
         batchctl.v1.pool_service_pb2.ListPoolsResponse,
     ]
-    """Lists all pools, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all pools, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     ResizePool: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.pool_service_pb2.ResizePoolRequest,
         batchctl.v1.pool_service_pb2.ResizePoolResponse,
     ]
-    """Changes how many workers it has. A worker that must go ends its task first. A pool that is asleep or has
+    """Changes how many workers it has. A surplus worker finishes its task before it stops. A pool that is asleep or has
     stopped starts again.
     """
 
@@ -78,13 +78,13 @@ class PoolServiceAsyncStub:
         batchctl.v1.pool_service_pb2.ListPoolsRequest,
         batchctl.v1.pool_service_pb2.ListPoolsResponse,
     ]
-    """Lists all pools, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all pools, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     ResizePool: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.pool_service_pb2.ResizePoolRequest,
         batchctl.v1.pool_service_pb2.ResizePoolResponse,
     ]
-    """Changes how many workers it has. A worker that must go ends its task first. A pool that is asleep or has
+    """Changes how many workers it has. A surplus worker finishes its task before it stops. A pool that is asleep or has
     stopped starts again.
     """
 
@@ -125,7 +125,7 @@ class PoolServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.pool_service_pb2.ListPoolsRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.pool_service_pb2.ListPoolsResponse, collections.abc.Awaitable[batchctl.v1.pool_service_pb2.ListPoolsResponse]]:
-        """Lists all pools, in one reply. A later `page_size` will mean all when it is 0."""
+        """Lists all pools, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     @abc.abstractmethod
     def ResizePool(
@@ -133,7 +133,7 @@ class PoolServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.pool_service_pb2.ResizePoolRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.pool_service_pb2.ResizePoolResponse, collections.abc.Awaitable[batchctl.v1.pool_service_pb2.ResizePoolResponse]]:
-        """Changes how many workers it has. A worker that must go ends its task first. A pool that is asleep or has
+        """Changes how many workers it has. A surplus worker finishes its task before it stops. A pool that is asleep or has
         stopped starts again.
         """
 

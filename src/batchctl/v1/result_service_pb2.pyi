@@ -77,8 +77,8 @@ class ReadResultsRequest(google.protobuf.message.Message):
     """At most this many rows. Default: all."""
     @property
     def sort(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The columns to sort by, each maybe after a `-` for the highest first. Numbers come before text, and missing values
-        and NaN come last. Default: by task.
+        """The columns to sort by, each with an optional `-` in front for descending order. Numbers come before text, and
+        missing values and NaN come last. Default: by task.
         """
 
     def __init__(
@@ -137,8 +137,8 @@ class ResultColumn(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     NUMERIC_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """No other column has it. One of batchctl's own gets `batch_` before it if a parameter or a result has its name, and a
-    result gets `result.` if a parameter has.
+    """The column's name, which is unique. If a parameter or a result has the name of one of batchctl's own columns,
+    batchctl's gets the prefix `batch_`. A result that is named like a parameter gets the prefix `result.`.
     """
     kind: global___ColumnKind.ValueType
     """What it holds."""

@@ -39,7 +39,7 @@ class _OverlapEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTy
     OVERLAP_QUEUE: _Overlap.ValueType  # 2
     """Its job waits until the earlier ones have ended."""
     OVERLAP_REPLACE: _Overlap.ValueType  # 3
-    """It cancels the earlier jobs. Its own starts when their processes are gone."""
+    """It cancels the earlier jobs. The new job starts when their processes are gone."""
     OVERLAP_ALLOW: _Overlap.ValueType  # 4
     """Its job runs beside them."""
 
@@ -53,7 +53,7 @@ OVERLAP_SKIP: Overlap.ValueType  # 1
 OVERLAP_QUEUE: Overlap.ValueType  # 2
 """Its job waits until the earlier ones have ended."""
 OVERLAP_REPLACE: Overlap.ValueType  # 3
-"""It cancels the earlier jobs. Its own starts when their processes are gone."""
+"""It cancels the earlier jobs. The new job starts when their processes are gone."""
 OVERLAP_ALLOW: Overlap.ValueType  # 4
 """Its job runs beside them."""
 global___Overlap = Overlap
@@ -144,7 +144,7 @@ global___FireOutcome = FireOutcome
 
 @typing.final
 class ScheduleSpec(google.protobuf.message.Message):
-    """What a user declares. Give one of `cron` and `every`, and one of `job` and `pipeline`."""
+    """The definition of a schedule. Give one of `cron` and `every`, and one of `job` and `pipeline`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -160,8 +160,8 @@ class ScheduleSpec(google.protobuf.message.Message):
     name: builtins.str
     """Unique on the server. A job that has no name of its own gets this one."""
     cron: builtins.str
-    """Five fields as in crontab, or a word such as `@daily`. A time that summer time skips fires at the first instant
-    after the gap. One that comes twice fires once, at the first.
+    """Five fields as in crontab, or a word such as `@daily`. If a daylight saving change skips a time, the schedule fires
+    at the first instant after the gap. If a time occurs twice, it fires only the first time.
     """
     tz: builtins.str
     """The zone of `cron`, such as `Europe/Berlin`. Default: UTC."""
@@ -175,11 +175,13 @@ class ScheduleSpec(google.protobuf.message.Message):
 
     @property
     def job(self) -> batchctl.v1.spec_pb2.JobSpec:
-        """What each fire submits. It has `expand_at_start`, and cannot have `after`, `start_after` or `unless_running`."""
+        """What each fire submits. The server sets `expand_at_start` in it. It cannot have `after`, `start_after` or
+        `unless_running`.
+        """
 
     @property
     def pipeline(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.pipeline_service_pb2.PipelineJob]:
-        """The jobs of the pipeline that each fire submits. The same holds for their specs."""
+        """The jobs of the pipeline that each fire submits. Their specs have the same rules as `job`."""
 
     @property
     def services(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[batchctl.v1.service_service_pb2.ServiceSpec]:
@@ -353,7 +355,7 @@ class CreateScheduleResponse(google.protobuf.message.Message):
 
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """As in CreateJobResponse. One says if nothing would start the server after a reboot."""
+        """As in CreateJobResponse. There is also a warning if nothing would start the server after a reboot."""
 
     def __init__(
         self,
@@ -471,7 +473,7 @@ class UpdateScheduleRequest(google.protobuf.message.Message):
 
     @property
     def inheritance(self) -> batchctl.v1.spec_pb2.Inheritance:
-        """For that `job` or `pipeline`."""
+        """What the jobs of the new `job` or `pipeline` inherit."""
 
     @property
     def job_changes(self) -> batchctl.v1.spec_pb2.JobSpec:
@@ -479,7 +481,7 @@ class UpdateScheduleRequest(google.protobuf.message.Message):
 
     @property
     def job_mask(self) -> google.protobuf.field_mask_pb2.FieldMask:
-        """Fields of `job_changes` that are to apply although they are unset, which gives them their defaults."""
+        """Fields to apply even if they are unset in `job_changes`. Use it to reset a field to its default."""
 
     def __init__(
         self,

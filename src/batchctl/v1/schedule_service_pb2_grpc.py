@@ -28,8 +28,8 @@ if _version_not_supported:
 class ScheduleServiceStub(object):
     """Manages schedules, which submit a job or a pipeline at set times.
 
-    Each fire makes its jobs in the commit that records it. They see its time as BATCH_SCHEDULED_TIME, and are in all
-    else those of JobService. Only a schedule's owner or an administrator may change it.
+    Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
     """
 
     def __init__(self, channel):
@@ -88,8 +88,8 @@ class ScheduleServiceStub(object):
 class ScheduleServiceServicer(object):
     """Manages schedules, which submit a job or a pipeline at set times.
 
-    Each fire makes its jobs in the commit that records it. They see its time as BATCH_SCHEDULED_TIME, and are in all
-    else those of JobService. Only a schedule's owner or an administrator may change it.
+    Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
     """
 
     def CreateSchedule(self, request, context):
@@ -214,8 +214,8 @@ def add_ScheduleServiceServicer_to_server(servicer, server):
 class ScheduleService(object):
     """Manages schedules, which submit a job or a pipeline at set times.
 
-    Each fire makes its jobs in the commit that records it. They see its time as BATCH_SCHEDULED_TIME, and are in all
-    else those of JobService. Only a schedule's owner or an administrator may change it.
+    Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
     """
 
     @staticmethod

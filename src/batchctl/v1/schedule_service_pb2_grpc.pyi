@@ -20,8 +20,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class ScheduleServiceStub:
     """Manages schedules, which submit a job or a pipeline at set times.
 
-    Each fire makes its jobs in the commit that records it. They see its time as BATCH_SCHEDULED_TIME, and are in all
-    else those of JobService. Only a schedule's owner or an administrator may change it.
+    Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -82,8 +82,8 @@ class ScheduleServiceStub:
 class ScheduleServiceAsyncStub:
     """Manages schedules, which submit a job or a pipeline at set times.
 
-    Each fire makes its jobs in the commit that records it. They see its time as BATCH_SCHEDULED_TIME, and are in all
-    else those of JobService. Only a schedule's owner or an administrator may change it.
+    Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
     """
 
     CreateSchedule: grpc.aio.UnaryUnaryMultiCallable[
@@ -143,8 +143,8 @@ class ScheduleServiceAsyncStub:
 class ScheduleServiceServicer(metaclass=abc.ABCMeta):
     """Manages schedules, which submit a job or a pipeline at set times.
 
-    Each fire makes its jobs in the commit that records it. They see its time as BATCH_SCHEDULED_TIME, and are in all
-    else those of JobService. Only a schedule's owner or an administrator may change it.
+    Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
     """
 
     @abc.abstractmethod

@@ -101,7 +101,7 @@ class ServiceSpec(google.protobuf.message.Message):
     START_TIMEOUT_FIELD_NUMBER: builtins.int
     IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Up to 64 letters, digits, '_' and '-'. The services of a pipeline have names of their own."""
+    """Up to 64 letters, digits, '_' and '-'. A pipeline's services are in a namespace of their own."""
     replicas: builtins.int
     """How many replicas. Default: 1."""
     port: builtins.int
@@ -132,7 +132,9 @@ class ServiceSpec(google.protobuf.message.Message):
 
     @property
     def ready_period(self) -> google.protobuf.duration_pb2.Duration:
-        """The wait between two probes. Until the first pass, it begins shorter. Default: 2 seconds."""
+        """The wait between two probes. Until a probe has passed, the wait starts shorter and grows to this. Default: 2
+        seconds.
+        """
 
     @property
     def ready_timeout(self) -> google.protobuf.duration_pb2.Duration:
@@ -224,7 +226,7 @@ class Service(google.protobuf.message.Message):
 
     @property
     def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Replica]:
-        """Those that have a slot, of all revisions."""
+        """The replicas that have a slot, of all revisions."""
 
     @property
     def wait_reason(self) -> batchctl.v1.job_pb2.WaitReason:

@@ -98,15 +98,16 @@ class ServiceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateService(self, request, context):
-        """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart.
-        It returns at once: GetService shows when `updating` is over, and whether the new `revision` has stayed.
+        """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart. It
+        returns at once: call GetService to see when `updating` is over, and whether the new `revision` was kept or rolled
+        back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ScaleService(self, request, context):
-        """Changes how many replicas it has. One that must go is stopped when no task uses it. A sleeping service wakes.
+        """Changes how many replicas it has. A surplus replica is stopped when no task uses it. A sleeping service wakes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

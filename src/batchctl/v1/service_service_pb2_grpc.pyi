@@ -43,15 +43,16 @@ class ServiceServiceStub:
         batchctl.v1.service_service_pb2.UpdateServiceRequest,
         batchctl.v1.service_service_pb2.UpdateServiceResponse,
     ]
-    """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart.
-    It returns at once: GetService shows when `updating` is over, and whether the new `revision` has stayed.
+    """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart. It
+    returns at once: call GetService to see when `updating` is over, and whether the new `revision` was kept or rolled
+    back.
     """
 
     ScaleService: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.service_service_pb2.ScaleServiceRequest,
         batchctl.v1.service_service_pb2.ScaleServiceResponse,
     ]
-    """Changes how many replicas it has. One that must go is stopped when no task uses it. A sleeping service wakes."""
+    """Changes how many replicas it has. A surplus replica is stopped when no task uses it. A sleeping service wakes."""
 
     DeleteService: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.service_service_pb2.DeleteServiceRequest,
@@ -90,15 +91,16 @@ class ServiceServiceAsyncStub:
         batchctl.v1.service_service_pb2.UpdateServiceRequest,
         batchctl.v1.service_service_pb2.UpdateServiceResponse,
     ]
-    """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart.
-    It returns at once: GetService shows when `updating` is over, and whether the new `revision` has stayed.
+    """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart. It
+    returns at once: call GetService to see when `updating` is over, and whether the new `revision` was kept or rolled
+    back.
     """
 
     ScaleService: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.service_service_pb2.ScaleServiceRequest,
         batchctl.v1.service_service_pb2.ScaleServiceResponse,
     ]
-    """Changes how many replicas it has. One that must go is stopped when no task uses it. A sleeping service wakes."""
+    """Changes how many replicas it has. A surplus replica is stopped when no task uses it. A sleeping service wakes."""
 
     DeleteService: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.service_service_pb2.DeleteServiceRequest,
@@ -145,8 +147,9 @@ class ServiceServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.service_service_pb2.UpdateServiceRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.service_service_pb2.UpdateServiceResponse, collections.abc.Awaitable[batchctl.v1.service_service_pb2.UpdateServiceResponse]]:
-        """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart.
-        It returns at once: GetService shows when `updating` is over, and whether the new `revision` has stayed.
+        """Begins to replace the replicas with those of a new revision, one at a time. With no change, that is a restart. It
+        returns at once: call GetService to see when `updating` is over, and whether the new `revision` was kept or rolled
+        back.
         """
 
     @abc.abstractmethod
@@ -155,7 +158,7 @@ class ServiceServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.service_service_pb2.ScaleServiceRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.service_service_pb2.ScaleServiceResponse, collections.abc.Awaitable[batchctl.v1.service_service_pb2.ScaleServiceResponse]]:
-        """Changes how many replicas it has. One that must go is stopped when no task uses it. A sleeping service wakes."""
+        """Changes how many replicas it has. A surplus replica is stopped when no task uses it. A sleeping service wakes."""
 
     @abc.abstractmethod
     def DeleteService(

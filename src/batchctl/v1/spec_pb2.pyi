@@ -54,7 +54,7 @@ class _SignalTargetEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     SIGNAL_TARGET_UNSPECIFIED: _SignalTarget.ValueType  # 0
     """The default."""
     SIGNAL_TARGET_ALL: _SignalTarget.ValueType  # 1
-    """All of them, but USR1 and USR2 spare those that would die of them if another handles them."""
+    """All of the task's processes. For USR1 and USR2, if some processes have a handler, only those get the signal."""
     SIGNAL_TARGET_COMMAND: _SignalTarget.ValueType  # 2
     """The first process of each running step, such as a script's shell, and none of its children."""
     SIGNAL_TARGET_EXECS: _SignalTarget.ValueType  # 3
@@ -66,7 +66,7 @@ class SignalTarget(_SignalTarget, metaclass=_SignalTargetEnumTypeWrapper):
 SIGNAL_TARGET_UNSPECIFIED: SignalTarget.ValueType  # 0
 """The default."""
 SIGNAL_TARGET_ALL: SignalTarget.ValueType  # 1
-"""All of them, but USR1 and USR2 spare those that would die of them if another handles them."""
+"""All of the task's processes. For USR1 and USR2, if some processes have a handler, only those get the signal."""
 SIGNAL_TARGET_COMMAND: SignalTarget.ValueType  # 2
 """The first process of each running step, such as a script's shell, and none of its children."""
 SIGNAL_TARGET_EXECS: SignalTarget.ValueType  # 3
@@ -308,9 +308,10 @@ class JobSpec(google.protobuf.message.Message):
     run: builtins.str
     """A script. Its `#!` line chooses the interpreter; without one it is bash."""
     workdir: builtins.str
-    """The directory in which the task starts. `~` and a relative path start from the home directory of the server's
-    user. Default: an empty scratch directory, which the job's tasks share and which is removed with its logs.
-    A task of a `pool` runs in its worker's directory, so there this is only where a relative `output_dir` starts.
+    """The directory in which the task starts. `~` and a relative path start from the home directory of the job's OS user.
+    Default: an empty scratch directory, which the job's tasks share and which is removed with its logs. A task of a
+    `pool` runs in its worker's directory, so for a pool's job this field only sets where a relative `output_dir`
+    starts.
     """
     priority: builtins.int
     """From 0 to 99; higher goes first. Default: 50."""
@@ -321,23 +322,23 @@ class JobSpec(google.protobuf.message.Message):
     first_task_index: builtins.int
     """The index of the first task."""
     output_dir: builtins.str
-    """Each task gets a temporary path in BATCH_OUTPUT. What it writes there, or beside it, moves into this
-    directory if the attempt succeeds. A relative path starts from `workdir`, or without one from the home
-    directory of the server's user.
-    An `s3://`, `gs://` or `az://` URL names a prefix in a bucket.
+    """Each task gets a temporary path in BATCH_OUTPUT. What it writes there, or beside it, moves into this directory if
+    the attempt succeeds. A relative path starts from `workdir`, or without one from the home directory of the job's OS
+    user. An `s3://`, `gs://` or `az://` URL names a prefix in a bucket.
     """
     input_root: builtins.str
-    """With `output_dir`: a directory that every input starts with. An output has the path that its input has
-    below it. Without this, an output is named by its task's index.
-    If it is a bucket's URL, each input is downloaded for its task, and `output_dir` is optional.
+    """With `output_dir`: a directory that every input starts with. Each output gets its input's path relative to this
+    directory. Without `input_root`, an output is named by its task's index. If it is a bucket's URL, each input is
+    downloaded for its task, and `output_dir` is optional.
     """
     workdir_tree: builtins.str
-    """The hash of a tree that the caller has sent to BlobService. The job's tasks on a node share a copy of it, and
-    start there. `workdir` is then only the path that it had, and other paths below that lead into the copy.
+    """The hash of a tree that the caller has sent to BlobService. The job's tasks on a node share a copy of it, and start
+    there. `workdir` then only records the directory's original path, and the job's other paths below it refer to the
+    copy.
     """
     input_tree: builtins.str
-    """The hash of a tree that has each of `inputs`, which are absolute paths, without the first slash. A task gets a copy
-    of its own, whose path is in BATCH_INPUT.
+    """The hash of a tree that holds the input files. Each of `inputs` is an absolute path, and is stored in the tree
+    without its leading slash. A task gets a copy of its input, whose path is in BATCH_INPUT.
     """
     store_outputs: builtins.bool
     """The server keeps the outputs as blobs, for BlobService.WatchOutputs. `output_dir` is then only where the client
@@ -346,7 +347,7 @@ class JobSpec(google.protobuf.message.Message):
     max_parallel: builtins.int
     """At most this many tasks run at once. Default: no limit."""
     in_order: builtins.bool
-    """A task starts only when the one before it has ended, retries and all."""
+    """A task starts only when the one before it has ended, including its retries."""
     max_failures: builtins.int
     """Fail the job, and stop its other tasks, once this many have failed. Default: no limit."""
     retries: builtins.int
@@ -358,29 +359,29 @@ class JobSpec(google.protobuf.message.Message):
     hold: builtins.bool
     """Start nothing until ReleaseJob."""
     lists_omitted: builtins.bool
-    """Set by GetJob where it has left out `inputs` or `task_env`. Such a spec is refused unless it is given lists again."""
+    """GetJob sets this when it has left out `inputs` or `task_env`. To submit such a spec, fill in the lists again."""
     image: builtins.str
-    """An image: a short form of a `container` with the `workdir` "." in every step that has none. With
-    nothing else to run, the job runs the image's own command.
+    """Short for giving every step that has no `container` a container with this image and the `workdir` ".". With nothing
+    else to run, the job runs the image's own command.
     """
     gang: builtins.int
-    """The job is this many tasks, which start together or not at all, and find each other's hosts in the file
-    BATCH_HOSTS_FILE, one a line. They fail and are retried as one. Default: no gang.
+    """The number of tasks in a gang. They start together or not at all, and fail and are retried together. The file
+    BATCH_HOSTS_FILE lists their hosts, one a line. Default: no gang.
     """
     placement: global___Placement.ValueType
     """How its tasks are laid out over the nodes. Default: on any node with free capacity."""
     max_per_node: builtins.int
     """At most this many of its tasks run on one node at once. Default: no limit."""
     pool: builtins.str
-    """The pool whose workers do its tasks. The job then has nothing of its own to run, and no `resources`."""
+    """The pool whose workers run the job's tasks. The job then has nothing of its own to run, and no `resources`."""
     soft_memory: builtins.bool
     """`resources.memory` is only counted, as CPUs are: an attempt that uses more is not killed."""
     stdin: builtins.bool
-    """The task reads the stdin of a caller of `ExecService.Exec`, and starts when one has attached. It needs a job of
-    one task with no retries. Steps of the setup and of the background do not get it.
+    """The task reads the stdin of a caller of `ExecService.Exec`, and starts when one has attached. It needs a job of one
+    task with no retries. Setup steps and background steps do not get the input.
     """
     tty: builtins.bool
-    """As `stdin`, but the task gets a terminal, and fails when its caller goes."""
+    """As `stdin`, but the task gets a terminal, and fails when its caller disconnects."""
     unreadable_stdin: builtins.bool
     """Reads of stdin fail, as under `nohup`. Otherwise a task without `stdin` reads an empty input."""
     expand_at_start: builtins.bool
@@ -406,12 +407,15 @@ class JobSpec(google.protobuf.message.Message):
     each_row: builtins.str
     """With `expand_at_start`: a CSV or JSON Lines file that gives `columns` and `task_env`."""
     sample: builtins.int
-    """Only this many of the combinations get a task. They are chosen at random, and a larger sample starts with the same."""
+    """Only this many of the combinations get a task. They are chosen at random, and a larger sample starts with the same
+    combinations.
+    """
     seed: builtins.int
     """With `sample`: the same seed chooses the same combinations. Default: 0."""
     task_indexes: builtins.str
     """The tasks' indexes, in place of `task_count` and `first_task_index`: numbers, ranges and ranges with a step, as in
-    `0,6,16-32,100-200:4`. In a sweep it chooses which points run. Otherwise GetJob sets it only if there are gaps.
+    `0,6,16-32,100-200:4`. In a sweep it chooses which points run. For any other job, GetJob sets it only if the
+    indexes have gaps.
     """
     stdout_file: builtins.str
     """A file that gets each task's output as it is written, beside the log. It is a pattern: `$NAME` and `${NAME}` are the
@@ -424,7 +428,7 @@ class JobSpec(google.protobuf.message.Message):
     warning_signal: builtins.str
     """A signal, such as `USR1`, that an attempt gets before its `timeout`."""
     warning_target: global___SignalTarget.ValueType
-    """Who gets it. Default: ALL."""
+    """Which processes get the warning signal. Default: ALL."""
     leader_only: builtins.bool
     """Only task 0 of the gang runs the command. The others run the setup, and then hold their slots for
     `ExecService.Exec` until task 0 has ended.
@@ -479,8 +483,8 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def max_retry_delay(self) -> google.protobuf.duration_pb2.Duration:
-        """Where the doubling stops: no less than a `retry_delay` that is given.
-        Default: 5 minutes, or `retry_delay` if that is longer.
+        """The longest wait before a retry. It is refused if it is less than an explicit `retry_delay`. Default: 5 minutes, or
+        `retry_delay` if that is longer.
         """
 
     @property
@@ -534,17 +538,21 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def needs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Services, by name. A task starts only while each has a ready replica, and gets the HOST:PORT of one as
-        BATCH_SERVICE_<NAME>, in upper case and with `_` for `-`.
+        """The names of the services that the job needs. A task starts only while each has a ready replica, and gets the
+        HOST:PORT of one as BATCH_SERVICE_<NAME>, in upper case and with `_` for `-`.
         """
 
     @property
     def notify(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The notifiers that hear of it, by name. One that every job of a pipeline names hears of the pipeline instead."""
+        """The names of the notifiers that report on the job. If every job of a pipeline names a notifier, it reports on the
+        pipeline as a whole instead.
+        """
 
     @property
     def notify_on(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What they report of this job, in place of their own `on`: `started`, `succeeded`, `failed` or `cancelled`."""
+        """Which events the notifiers report for this job, in place of their own `on`: `started`, `succeeded`, `failed` or
+        `cancelled`.
+        """
 
     @property
     def grid(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Parameter]:
@@ -558,17 +566,22 @@ class JobSpec(google.protobuf.message.Message):
 
     @property
     def env_patterns(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Variables whose values are such patterns, filled in at each start. One that names an unset variable is left out."""
+        """Variables whose values are patterns as in `stdout_file`, filled in when each attempt starts. A variable whose
+        pattern uses an unset variable is left out.
+        """
 
     @property
     def stop_messages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """Patterns for a last line of stderr, by what has stopped the attempt: `timeout`, `memory_limit`, or `stop` for a
-        cancel, a requeue or a preemption. They may use `$BATCH_STOP_TIME`. It needs one of the files.
+        """A last line to append to stderr when an attempt is stopped. The key is the cause: `timeout`, `memory_limit`, or
+        `stop` for a cancel, a requeue or a preemption. The value is a pattern, which may use `$BATCH_STOP_TIME`. This
+        needs `stdout_file` or `stderr_file`.
         """
 
     @property
     def warning_time(self) -> google.protobuf.duration_pb2.Duration:
-        """How long before. Default: 60 seconds, or half of a `timeout` under 2 minutes."""
+        """How long before the `timeout` the warning signal is sent. Default: 60 seconds, or half of a `timeout` under 2
+        minutes.
+        """
 
     @property
     def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -734,12 +747,12 @@ class Step(google.protobuf.message.Message):
     interpreter: builtins.str
     """The program that runs a script that has no `#!` line. Default: bash, or /bin/sh without it."""
     setup: builtins.bool
-    """It prepares for the steps that follow, and its failure is marked as one of the setup. Such steps come first."""
+    """The step prepares for those that follow, and its failure is marked as a setup failure. Setup steps come first."""
     ignore_exit_status: builtins.bool
     """Its exit code, or its death by a signal, does not fail the task."""
     background: builtins.bool
-    """The next step starts at once. This one is ended after the last that is not in the background, which is
-    no failure. If it fails by itself before then, so does the task.
+    """The next step starts at once. This step is stopped when the last foreground step ends. It fails the task only if it
+    fails before then.
     """
     always_run: builtins.bool
     """It runs even after a failure, though not after a cancel or the attempt's `timeout`."""
@@ -832,7 +845,9 @@ class Container(google.protobuf.message.Message):
     password_ref: builtins.str
     """In place of `password`: the name of a secret that the server holds."""
     internal_network: builtins.bool
-    """It can reach only the attempt's other containers that have this set, by the names that `--name` gives them."""
+    """The container can reach only the attempt's other containers that also set this field, by the names that `--name`
+    gives them.
+    """
     @property
     def volumes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each is `PATH:PATH_INSIDE`, optionally with `:ro`, `:rw`, `:z` or `:Z`.
@@ -994,7 +1009,7 @@ class Dependency(google.protobuf.message.Message):
     """The condition is about this task of that job."""
     @property
     def delay(self) -> google.protobuf.duration_pb2.Duration:
-        """It is met only this long after the start or the end."""
+        """The dependency is met only this long after that job's start or end."""
 
     def __init__(
         self,
@@ -1048,8 +1063,8 @@ class Resources(google.protobuf.message.Message):
     gpu_memory: builtins.int
     """Bytes that must be free on each of its GPUs. They are counted, not enforced. Without `gpus`, it asks for one."""
     gpu_type: builtins.str
-    """The model of its GPUs, such as `A100`, or several with commas. Without `gpus`, it asks for one. If one of them is
-    `any`, the job takes other models where no node has those that it names.
+    """The model of its GPUs, such as `A100`, or several with commas. Without `gpus`, it asks for one. If the list
+    includes `any`, the job takes another model when no node has a named one.
     """
     whole_node: builtins.bool
     """A task gets a node to itself, with all of its CPUs and GPUs. The other fields are the least that the node must have."""

@@ -36,7 +36,7 @@ class _RoleEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """Change any job, and manage the server."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
-    """What a caller may do. Each may also do what those before it may."""
+    """What a caller may do. Each role includes the roles before it."""
 
 ROLE_UNSPECIFIED: Role.ValueType  # 0
 """In CreateToken: READ_WRITE."""
@@ -64,7 +64,9 @@ class Token(google.protobuf.message.Message):
     role: global___Role.ValueType
     """What it may do."""
     os_user: builtins.str
-    """The OS user that its jobs run as. It then reads no more of others' jobs than their id, name, user, state and needs."""
+    """The OS user that its jobs run as. Such a token sees only the id, name, user, state and resources of other users'
+    jobs.
+    """
     trusted: builtins.bool
     """It may submit and has no OS user, so its jobs run as the server's."""
     @property
@@ -238,10 +240,10 @@ class AssignOsUserResponse(google.protobuf.message.Message):
     token_assigned: builtins.bool
     """Whether the token of that name got the OS user."""
     job_count: builtins.int
-    """How many jobs and declared objects got it."""
+    """How many jobs, pools, services, schedules and notifiers got the OS user."""
     @property
     def running(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those that were left out because they have running tasks, such as `job 7`. Call again when those have ended."""
+        """The objects that were left out because they have running tasks, such as `job 7`. Call again when those have ended."""
 
     def __init__(
         self,

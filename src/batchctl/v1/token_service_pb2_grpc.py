@@ -73,7 +73,7 @@ class TokenServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListTokens(self, request, context):
-        """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0.
+        """Lists all tokens, in one reply. If a `page_size` is ever added, 0 will mean all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -87,8 +87,9 @@ class TokenServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AssignOsUser(self, request, context):
-        """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
-        refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+        """Assigns an OS user to a user's token, jobs, pools, services, schedules and notifiers, where they have none yet.
+        Until then, a server with `--run-as submitter` refuses the token and holds the work. NOT_FOUND if the user has none
+        of these.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

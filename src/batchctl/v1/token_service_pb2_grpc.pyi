@@ -34,7 +34,7 @@ class TokenServiceStub:
         batchctl.v1.token_service_pb2.ListTokensRequest,
         batchctl.v1.token_service_pb2.ListTokensResponse,
     ]
-    """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all tokens, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     DeleteToken: grpc.UnaryUnaryMultiCallable[
         batchctl.v1.token_service_pb2.DeleteTokenRequest,
@@ -46,8 +46,9 @@ class TokenServiceStub:
         batchctl.v1.token_service_pb2.AssignOsUserRequest,
         batchctl.v1.token_service_pb2.AssignOsUserResponse,
     ]
-    """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
-    refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+    """Assigns an OS user to a user's token, jobs, pools, services, schedules and notifiers, where they have none yet.
+    Until then, a server with `--run-as submitter` refuses the token and holds the work. NOT_FOUND if the user has none
+    of these.
     """
 
 class TokenServiceAsyncStub:
@@ -66,7 +67,7 @@ class TokenServiceAsyncStub:
         batchctl.v1.token_service_pb2.ListTokensRequest,
         batchctl.v1.token_service_pb2.ListTokensResponse,
     ]
-    """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0."""
+    """Lists all tokens, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     DeleteToken: grpc.aio.UnaryUnaryMultiCallable[
         batchctl.v1.token_service_pb2.DeleteTokenRequest,
@@ -78,8 +79,9 @@ class TokenServiceAsyncStub:
         batchctl.v1.token_service_pb2.AssignOsUserRequest,
         batchctl.v1.token_service_pb2.AssignOsUserResponse,
     ]
-    """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
-    refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+    """Assigns an OS user to a user's token, jobs, pools, services, schedules and notifiers, where they have none yet.
+    Until then, a server with `--run-as submitter` refuses the token and holds the work. NOT_FOUND if the user has none
+    of these.
     """
 
 class TokenServiceServicer(metaclass=abc.ABCMeta):
@@ -102,7 +104,7 @@ class TokenServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.token_service_pb2.ListTokensRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.token_service_pb2.ListTokensResponse, collections.abc.Awaitable[batchctl.v1.token_service_pb2.ListTokensResponse]]:
-        """Lists all tokens, in one reply. A later `page_size` will mean all when it is 0."""
+        """Lists all tokens, in one reply. If a `page_size` is ever added, 0 will mean all."""
 
     @abc.abstractmethod
     def DeleteToken(
@@ -118,8 +120,9 @@ class TokenServiceServicer(metaclass=abc.ABCMeta):
         request: batchctl.v1.token_service_pb2.AssignOsUserRequest,
         context: _ServicerContext,
     ) -> typing.Union[batchctl.v1.token_service_pb2.AssignOsUserResponse, collections.abc.Awaitable[batchctl.v1.token_service_pb2.AssignOsUserResponse]]:
-        """Gives an OS user to a user's token, jobs and declared objects that have none. A server with `--run-as submitter`
-        refuses or holds those until then. It changes none that has an OS user. NOT_FOUND if there is nothing of that user.
+        """Assigns an OS user to a user's token, jobs, pools, services, schedules and notifiers, where they have none yet.
+        Until then, a server with `--run-as submitter` refuses the token and holds the work. NOT_FOUND if the user has none
+        of these.
         """
 
 def add_TokenServiceServicer_to_server(servicer: TokenServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -36,7 +36,7 @@ class Usage(google.protobuf.message.Message):
     jobs: builtins.int
     """The jobs that ran and ended within the span, or that run now."""
     attempts: builtins.int
-    """The attempts that did."""
+    """The number of such attempts."""
     cpu_hours_granted: builtins.float
     """The CPUs that they asked for, times the hours for which they ran."""
     cpu_hours_used: builtins.float
@@ -230,11 +230,13 @@ class GetJobUsageResponse(google.protobuf.message.Message):
     OVERREQUESTS_FIELD_NUMBER: builtins.int
     @property
     def usage(self) -> global___Usage:
-        """It has no `key`, and counts the job and its wait once the job has ended."""
+        """The job's usage, with no `key`. Its `jobs` and `wait_time` are set once the job has ended."""
 
     @property
     def overrequests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For people: what the job asked for far more of than it used. Each continues from "job 7 "."""
+        """Messages for people, one for each resource of which the job requested far more than it used. Each continues from
+        "job 7 ".
+        """
 
     def __init__(
         self,
