@@ -43,7 +43,8 @@ def cluster(network, private):
 def server(cluster, private):
     (private / "server").mkdir()
     cli = Cli(private / "server")
-    server = cluster.serve(partial(Server, cli), "--set", "max_snapshot_size=1M", "--set", "max_log_size=1M")
+    settings = ["max_snapshot_size=1M", "max_log_size=1M", f"shared_paths={private}/not-mounted"]
+    server = cluster.serve(partial(Server, cli), *(word for setting in settings for word in ("--set", setting)))
     until(lambda: len(server.nodes()) == 3)
     yield server
     server.stop(kill=True)
@@ -203,6 +204,17 @@ def test_a_snapshot_of_format_1_still_travels(server, private):
     server.cli("release", job)
 
     assert (server.outcome(job), server.log(job)) == ("SUCCEEDED", b"old\n")
+
+
+def test_a_job_that_its_node_refuses_harms_no_other_there(server, private, gate):
+    bystander = server.submit(gate, require=["zone=a"])
+    gate.wait_until_reached()
+
+    job = server.wait(server.submit("true", output_dir=f"{private}/not-mounted/out", require=["zone=a"]))
+
+    assert "cannot see the output directory" in job.failure.message
+    gate.open()
+    assert (server.outcome(bystander), len(server.attempts(bystander))) == ("SUCCEEDED", 1)
 
 
 def test_the_servers_home_never_travels(server):
