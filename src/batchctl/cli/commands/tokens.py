@@ -59,7 +59,7 @@ def _row_of(token: pb.Token) -> tuple[str, ...]:
 
 
 def rm(name: TokenName, as_json: Json = False) -> None:
-    """Revoke a token at once, and pause its schedules. Its jobs, pools, services and notifiers continue."""
+    """Revoke a token, pause its schedules and stop its notifiers. Its jobs, pools and services continue."""
     with CommandClient() as client:
         reply = client.call(lambda stubs: stubs.tokens.DeleteToken, pb.DeleteTokenRequest(name=values.text(name)))
     report(reply, as_json, f"revoked {name}")
