@@ -1,12 +1,14 @@
-"""A caller who hangs up while its job is being committed keeps its locks, so its next try finds that job."""
+"""Calls whose callers hang up halfway: they keep their locks until the commit, and what must follow it still does."""
 
 import asyncio
+import dataclasses
 import threading
 
 import pytest
 
 from batchctl.app.app import running_app
 from batchctl.app.config.settings import Settings
+from batchctl.app.files import snapshots
 from batchctl.app.principals import own_user
 from batchctl.errors import AlreadyExists
 from batchctl.home import Home
@@ -14,14 +16,28 @@ from batchctl.spec.spec import JobSpec, Policy, Shape, Step, Submission
 
 
 @pytest.fixture
-def submit_twice(tmp_path):
+def home(tmp_path):
+    home = Home.locate(tmp_path / "home")
+    home.create()
+    return home
+
+
+def submission_of(request_id=None, **options):
+    spec = JobSpec(steps=(Step(command=("true",)),), name="nightly", policy=Policy(Shape(10)), **options)
+    return Submission(spec, "ann", request_id=request_id)
+
+
+async def let_others_run():
+    for _ in range(10):
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+def submit_twice(home):
     """Cancels a call whose commit has to wait, and repeats it. Returns the repeat's result and the newest job's id."""
 
     async def run(request_id, **options):
-        home = Home.locate(tmp_path / "home")
-        home.create()
-        spec = JobSpec(steps=(Step(command=("true",)),), name="nightly", policy=Policy(Shape(10)), **options)
-        submission = Submission(spec, "ann", request_id=request_id)
+        submission = submission_of(request_id, **options)
         is_decided, may_commit = asyncio.Event(), threading.Event()
         async with running_app(home, Settings(), dispatch=False) as app, asyncio.timeout(60):
             other_write = asyncio.create_task(app.commits.write(may_commit.wait, 60))
@@ -29,8 +45,9 @@ def submit_twice(tmp_path):
             await is_decided.wait()
             first.cancel()
             repeat = asyncio.create_task(app.submissions.submit(submission, {}, own_user()))
-            for _ in range(10):  # Both calls go as far as they can.
-                await asyncio.sleep(0)
+            await let_others_run()
+            first.cancel()
+            await let_others_run()
             has_left_early = first.done()
             may_commit.set()
             result, *_ = await asyncio.gather(repeat, first, other_write, return_exceptions=True)
@@ -49,3 +66,52 @@ def test_unless_running_sees_the_job_of_the_caller_who_hung_up(submit_twice):
     refusal, newest_id = submit_twice(unless_running=True)
     assert isinstance(refusal, AlreadyExists)
     assert newest_id == 1
+
+
+def test_a_snapshot_that_outlasts_its_call_still_makes_the_job(home, tmp_path, monkeypatch):
+    (workdir := tmp_path / "work").mkdir()
+    (workdir / "train.py").write_text("pass")
+    is_scanning, may_scan, scan = threading.Event(), threading.Event(), snapshots._scan
+
+    def slow_scan(*arguments):
+        is_scanning.set()
+        may_scan.wait(60)
+        return scan(*arguments)
+
+    def as_on_ray(home, settings, *parts):  # Only the snapshots see this address, and they do not connect to it.
+        return snapshots.Snapshots(home, dataclasses.replace(settings, engine="ray", ray_address="127.0.0.1:1"), *parts)
+
+    monkeypatch.setattr(snapshots, "_scan", slow_scan)
+    monkeypatch.setattr("batchctl.app.app.Snapshots", as_on_ray)
+
+    async def run():
+        async with running_app(home, Settings(), dispatch=False) as app, asyncio.timeout(60):
+            call = asyncio.create_task(app.submissions.submit(submission_of(workdir=str(workdir)), {}, own_user()))
+            assert await asyncio.to_thread(is_scanning.wait, 60)
+            for _ in range(2):
+                call.cancel()
+                await let_others_run()
+            may_scan.set()
+            await asyncio.wait([call])
+            assert call.cancelled()
+            return app.store.reader.submission(1)
+
+    assert asyncio.run(run()).spec.snapshot
+
+
+def test_a_deleted_job_is_swept_although_its_caller_hung_up(home):
+    async def run():
+        async with running_app(home, Settings(), dispatch=False) as app, asyncio.timeout(60):
+            for _ in range(2):
+                await app.jobs.cancel([await app.submissions.submit(submission_of(), {}, own_user())], own_user())
+            await app.jobs.delete(1, own_user())  # This waits out the sweep with which a server starts.
+            (logs := app.log_store.job_directory(2)).mkdir(parents=True)
+            call = asyncio.create_task(app.jobs.delete(2, own_user()))
+            await asyncio.sleep(0)
+            call.cancel()
+            await asyncio.wait([call])
+            assert call.cancelled()
+            while logs.exists():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    asyncio.run(run())

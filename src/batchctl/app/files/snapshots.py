@@ -46,20 +46,29 @@ class Snapshots:
         self._last_stamps = b""
 
     async def add_to(self, spec: JobSpec, lists: Lists, owned: Owned, pins: AsyncExitStack) -> JobSpec:
-        """Returns the spec with the hash of its snapshot, if it needs one. Its trees are kept until `pins` closes."""
+        """Returns the spec with the hash of its snapshot, if it needs one. Its trees are kept until `pins` closes.
+
+        A caller that hangs up during the snapshot is cancelled only when `pins` closes, so its job is still made.
+        Otherwise a directory that takes longer to read than the call's deadline could never be submitted.
+        """
         if spec.workdir_tree:
             await pins.enter_async_context(self._blobs.pinned(owner_of(owned), spec.workdir_tree, "workdir_tree"))
         if spec.input_tree:
             await pins.enter_async_context(self._blobs.pinned(owner_of(owned), spec.input_tree, "input_tree"))
-        if not self._is_on_ray or not spec.workdir or spec.workdir_tree or spec.policy.pool:
+        if not self._is_needed_by(spec):
             return spec
-        if tree_hash := await self._snapshot(spec, lists, owned):
-            await pins.enter_async_context(self._blobs.pinned(owner_of(owned), tree_hash, "workdir"))
-            return replace(spec, snapshot=tree_hash)
-        return spec
+        taking = asyncio.create_task(self.take(spec, lists, owned, pins))
+        await _wait_and_postpone_cancellation(taking, until=pins)
+        tree_hash = taking.result()
+        return replace(spec, snapshot=tree_hash) if tree_hash else spec
 
-    async def _snapshot(self, spec: JobSpec, lists: Lists, owned: Owned) -> str | None:
-        """Stores the working directory as a tree, and returns its hash. None if the nodes are to use their own."""
+    def _is_needed_by(self, spec: JobSpec) -> bool:
+        return self._is_on_ray and bool(spec.workdir) and not spec.workdir_tree and not spec.policy.pool
+
+    async def take(self, spec: JobSpec, lists: Lists, owned: Owned, pins: AsyncExitStack) -> str | None:
+        """Stores and pins the working directory as a tree, and returns its hash. None if the nodes use their own."""
+        if not self._is_needed_by(spec):
+            return None
         os_user, owner = owned.os_user, owner_of(owned)
         account = account_of(os_user)
         workdir = account.resolve(spec.workdir)
@@ -83,6 +92,7 @@ class Snapshots:
                 await self._store(owner, await os_users.call_as(os_user, _read_files, root, tree, missing))
         except OSError as error:
             raise Invalid("workdir", snapshots.problem_with(error)) from error
+        await pins.enter_async_context(self._blobs.pinned(owner, tree_hash, "workdir"))
         return tree_hash
 
     async def convert(self, owner: str, archive: bytes) -> str:
@@ -108,6 +118,19 @@ class Snapshots:
     async def _store(self, owner: str, contents: dict[str, bytes]) -> None:
         pieces = (piece for digest, data in contents.items() for piece in pieces_of(digest, len(data), [data]))
         await self._blobs.write_from(owner, pieces)
+
+
+async def _wait_and_postpone_cancellation(task: asyncio.Task[object], until: AsyncExitStack) -> None:
+    """Waits until the task is done. A cancellation that comes meanwhile is raised when `until` closes."""
+
+    def cancel() -> None:
+        raise asyncio.CancelledError
+
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            until.callback(cancel)
 
 
 def _path_to_copy(workdir: str, shared_paths: list[str]) -> str:

@@ -74,9 +74,8 @@ class Transfers:
         self._launches = launches
         self._watchers = watchers
         self._trimmers: dict[int, asyncio.Task[None]] = {}  # by job
-        self._new_snapshots: dict[
-            int, tuple[asyncio.Future[str], asyncio.Task[None]]
-        ] = {}  # by job: a tree, and what pins it
+        # By job: the hash of a tree, and the task that pins it.
+        self._new_snapshots: dict[int, tuple[asyncio.Future[str | None], asyncio.Task[None]]] = {}
 
     async def answer(self, message: Message, os_user: str | None) -> Message:
         """`os_user` is the runner's. None is the server's own, or a node's, which may run anybody's tasks."""
@@ -145,7 +144,7 @@ class Transfers:
         top = spec.workdir_tree or spec.snapshot or ""
         if spec.snapshot and (spec.policy.after or spec.expand_at_start):
             if job.id not in self._new_snapshots:
-                tree = asyncio.Future[str]()
+                tree = asyncio.Future[str | None]()
                 self._new_snapshots[job.id] = tree, asyncio.create_task(self._retake_snapshot(requester, tree))
             tree, _ = self._new_snapshots[job.id]
             top = await asyncio.shield(tree) or top
@@ -158,14 +157,14 @@ class Transfers:
             self._trimmers[job.id] = asyncio.create_task(self._trim_after_end(job, transfer["directory"]))
         return {"sha256": top, "size": self._blobs.sizes(requester.owner, [top])[top]}
 
-    async def _retake_snapshot(self, requester: _Requester, tree: asyncio.Future[str]) -> None:
+    async def _retake_snapshot(self, requester: _Requester, tree: asyncio.Future[str | None]) -> None:
         """Takes a new snapshot for a job that has waited for others, and keeps it until the job ends.
 
         The job may read what those others have published in its working directory since it was submitted.
         """
         async with AsyncExitStack() as pins:
             try:
-                tree.set_result((await self._snapshots.add_to(requester.spec, {}, requester.job, pins)).snapshot or "")
+                tree.set_result(await self._snapshots.take(requester.spec, {}, requester.job, pins))
             except Exception as error:  # With the old snapshot, the job would silently miss those files.
                 tree.set_exception(error)
             with suppress(UserError):

@@ -125,12 +125,9 @@ class Jobs:
         return await self._apply_to(job_id, by, lambda state, job, by, _: jobs.on_requeue(state, job, index, by))
 
     async def delete(self, job_id: int, by: Principal) -> None:
-        async def delete_and_sweep() -> None:
-            await self._recall_before_change(job_id, by)
+        await self._recall_before_change(job_id, by)
+        async with self._sweeper.sweep_afterwards():
             await self._apply_to(job_id, by, jobs.on_delete)
-            await self._sweeper.wait_for_sweep()
-
-        await asyncio.shield(delete_and_sweep())  # The logs must go too, even if the caller does not wait.
 
     def job(self, job_id: int) -> Job:
         return self._job_cache.job(job_id)

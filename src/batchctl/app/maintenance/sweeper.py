@@ -6,8 +6,8 @@ The store remembers what is left to do, so a sweep that is cut short goes on und
 import asyncio
 import os
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from batchctl.app.commits.loop import CommitLoop
@@ -49,6 +49,16 @@ class Sweeper:
         self._watchers = watchers
         self._sweeping = asyncio.Lock()
         self._next_sweep = asyncio.Event()  # set once it is over
+
+    @asynccontextmanager
+    async def sweep_afterwards(self) -> AsyncIterator[None]:
+        """For a block that deletes jobs. Asks for a sweep when it ends, and waits for that a few seconds at most."""
+        try:
+            yield
+        except asyncio.CancelledError:  # The caller has hung up, perhaps during the commit of the deletion.
+            self._watchers.wake([SWEEP_REQUESTED])
+            raise
+        await self.wait_for_sweep()
 
     async def wait_for_sweep(self) -> None:
         """Asks for a sweep, and waits for it for a few seconds at most."""
