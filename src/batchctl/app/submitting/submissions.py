@@ -52,37 +52,18 @@ class Submissions:
         id, and may add rows to the same commit.
         """
         self.admission.check(submission, by)
-        async with (
-            self.request_ids.lock(submission.request_id, submission.user) as earlier_id,
-            AsyncExitStack() as until_commit,
-        ):
+
+        def create(state: State, prepared: Sequence[Submission], now: float) -> int:
+            job_id = submit.on_submit(state, prepared[0], self._commits.find, now)
+            if on_created:
+                on_created(state, job_id)
+            return job_id
+
+        async with self.request_ids.lock(submission.request_id, submission.user) as earlier_id:
             if earlier_id is not None:
                 self.request_ids.check_is_repeat(submission, earlier_id)
                 return earlier_id
-            same_named = await self._singletons.check([submission], until_commit)  # Empty for most jobs.
-            submission = await self._prepare(submission, lists, by, until_commit)
-
-            def change(state: State, now: float) -> int:
-                self.admission.limits.check(len(state.live), new=1)
-                job_id = submit.on_submit(state, submission, self._commits.find, now)
-                state.decision.lists.update(lists)
-                add_to_singleton_queues(state, same_named)
-                if on_created:
-                    on_created(state, job_id)
-                return job_id
-
-            return await self._commits.apply(change, by)
-
-    async def submit_replicas(
-        self, submission: Submission, by: Principal, create: Callable[[State, Submission, float], object]
-    ) -> None:
-        """As `submit`, for the job that runs the workers of a pool or the replicas of a service."""
-        self.admission.check(submission, by)
-        async with self.request_ids.lock(submission.request_id, by.user) as earlier_id:
-            if earlier_id is not None:
-                self.request_ids.check_is_repeat(submission, earlier_id)
-                return
-            await self.commit([submission], {}, by, lambda state, prepared, now: create(state, prepared[0], now))
+            return await self.commit([submission], lists, by, create)
 
     async def commit(
         self,
@@ -91,12 +72,12 @@ class Submissions:
         by: Principal,
         create: Callable[[State, Sequence[Submission], float], _Result],
     ) -> _Result:
-        """The second half of `submit`, for pipelines, schedules and retries, which make their own checks first.
+        """Makes the jobs of checked submissions in one commit. Pipelines, schedules and retries come here too.
 
-        `create` hands the prepared submissions to `core`. All of their jobs are made in one commit, or none is.
+        `create` runs in the commit loop, and hands the prepared submissions to `core`.
         """
         async with AsyncExitStack() as until_commit:
-            same_named = await self._singletons.check(submissions, until_commit)
+            same_named = await self._singletons.check(submissions, until_commit)  # Empty for most jobs.
             prepared = [await self._prepare(submission, lists, by, until_commit) for submission in submissions]
 
             def change(state: State, now: float) -> _Result:
@@ -117,3 +98,14 @@ class Submissions:
             submission = replace(submission, os_user=by.os_user)
         spec = await self._snapshots.add_to(tracing.traced(submission.spec), lists, submission, until_commit)
         return replace(submission, spec=spec)
+
+    async def submit_replicas(
+        self, submission: Submission, by: Principal, create: Callable[[State, Submission, float], object]
+    ) -> None:
+        """As `submit`, for the job that runs the workers of a pool or the replicas of a service."""
+        self.admission.check(submission, by)
+        async with self.request_ids.lock(submission.request_id, by.user) as earlier_id:
+            if earlier_id is not None:
+                self.request_ids.check_is_repeat(submission, earlier_id)
+                return
+            await self.commit([submission], {}, by, lambda state, prepared, now: create(state, prepared[0], now))
