@@ -12,9 +12,10 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
-from tempfile import TemporaryFile
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 
 from batchctl.runner import linux
 
@@ -126,9 +127,22 @@ def _fork_on_request():
     return json.loads(request)
 
 
-def main():
+def load_server():
+    """Imports the server and compiles its SQL, which would be most of what a short-lived server does."""
     gc.disable()
-    for module in ("cli.main", "cli.commands.serve", "cli.commands.submit", "cli.commands.status", "server.process"):
+    for module in ("cli.main", "cli.commands.serve", "server.process"):
+        importlib.import_module(f"batchctl.{module}")
+    prepared, store = (importlib.import_module(f"batchctl.store.{name}") for name in ("prepared", "store"))
+    with TemporaryDirectory() as directory, closing(store.Store(Path(directory, "db"))) as database:
+        database.reader.live_records()
+    for query in gc.get_objects():
+        if type(query) is prepared.Query:
+            assert query._compiled
+
+
+def main():
+    load_server()
+    for module in ("cli.commands.submit", "cli.commands.status"):
         importlib.import_module(f"batchctl.{module}")
     request = _fork_on_request()
     os.chdir(request["cwd"])
