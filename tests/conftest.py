@@ -16,37 +16,35 @@ from harness.gate import Gate  # noqa: E402
 from harness.server import Server  # noqa: E402
 from harness.users import Machine, TeamServer  # noqa: E402
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
-
 _REAL_STDERR = pytest.StashKey()  # Descriptor 2 is captured while a test runs.
-# A test is slow if it needs Ray, or a home, a browser or a network of its own, or lies in one of these directories.
-_SLOW_FIXTURES = {"cli", "browser", "network", "machine"}
-_SLOW_DIRECTORIES = {
-    "artifacts",
-    "batch",
-    "benchmarks",
-    "buckets",
-    "cli",
-    "containers",
-    "docs",
-    "exec",
-    "executor",
-    "faults",
-    "outputs",
-    "pools",
-    "runner",
-    "services",
-    "slurm",
-    "transfers",
-    "usage",
-    "web",
-}
+# A test is slow if it needs Ray or a home of its own, or lies outside these directories.
+_QUICK_DIRECTORIES = {"api", "app", "client", "core", "data", "jobfiles", "spec", "store", "tests"}
+_SLOW_FIXTURES = {"cli", "machine"}
+
+
+def _is_quick_run(config):
+    return config.option.markexpr == "not slow"
+
+
+def pytest_configure(config):
+    # A quick run tries only the first few of each property's random examples.
+    examples = 20 if _is_quick_run(config) else 100
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=examples)
+    settings.load_profile("seeded")
+    config.stash[_REAL_STDERR] = os.dup(sys.stderr.fileno())
+    config.option.maxworkerrestart = config.option.maxworkerrestart or "0"  # A new one would repeat the test that hung.
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """Slow tests often wait, so several share a core. In a quick run, a worker's start is much of its cost."""
+    cores = len(os.sched_getaffinity(0))
+    return min(cores + 1 if _is_quick_run(config) else 3 * cores, 12)
 
 
 def pytest_ignore_collect(collection_path, config):
     """Each worker of a quick run would take seconds to load the tests that it then leaves out."""
-    if config.option.markexpr == "not slow" and collection_path.is_dir() and collection_path.name in _SLOW_DIRECTORIES:
+    if _is_quick_run(config) and collection_path.is_dir() and collection_path.name not in _QUICK_DIRECTORIES:
         return True
     return None
 
@@ -64,17 +62,12 @@ def pytest_collection():
 
 def pytest_itemcollected(item):
     is_on_ray = hasattr(item, "callspec") and item.callspec.params.get("server") == "ray"
-    if is_on_ray or _SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name in _SLOW_DIRECTORIES:
+    if is_on_ray or _SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name not in _QUICK_DIRECTORIES:
         item.add_marker("slow")
     # Tests that share a fixture of their file run in one worker, in order, so that the fixture is made only once.
     scopes = {definitions[-1].scope for definitions in item._fixtureinfo.name2fixturedefs.values()}
     if "module" in scopes and not item.get_closest_marker("xdist_group"):
         item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
-
-
-def pytest_configure(config):
-    config.stash[_REAL_STDERR] = os.dup(sys.stderr.fileno())
-    config.option.maxworkerrestart = config.option.maxworkerrestart or "0"  # A new one would repeat the test that hung.
 
 
 @pytest.hookimpl(tryfirst=True)

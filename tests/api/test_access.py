@@ -67,6 +67,7 @@ def status_of(channel, method, token=None):
     return "OK"
 
 
+@pytest.mark.slow
 def test_another_os_user_is_refused_by_every_method_but_health_and_reflection(other_users_channel):
     assert {status_of(other_users_channel, method) for method in every_method(other_users_channel)} == {
         "UNAUTHENTICATED"
@@ -76,6 +77,7 @@ def test_another_os_user_is_refused_by_every_method_but_health_and_reflection(ot
     assert health.status == health_pb2.HealthCheckResponse.SERVING
 
 
+@pytest.mark.slow
 def test_another_os_user_gets_in_with_a_token(server, other_users_channel):
     metadata = [("authorization", f"Bearer {server.new_token('nobody')}")]
     request = job_service_pb2.CreateJobRequest(spec={"run": "true"})

@@ -145,6 +145,7 @@ def test_no_more_than_max_parallel_run_and_the_limit_can_be_changed(server, gate
     assert (len(server.attempts(job_id)), server.job(job_id).spec.max_parallel) == (5, 5)
 
 
+@pytest.mark.slow
 def test_short_tasks_keep_to_max_parallel_too(server, tmp_path):
     alone = f"set -C; : > {tmp_path}/busy && exec rm {tmp_path}/busy"
     assert server.outcome(server.submit(command=["sh", "-c", alone], task_count=300, max_parallel=1)) == "SUCCEEDED"

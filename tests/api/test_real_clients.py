@@ -11,6 +11,8 @@ from batchctl.jobs.v1 import jobs_pb2
 from harness import outside
 from harness.conditions import is_alive, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def skypilot(server):

@@ -56,6 +56,7 @@ def test_a_character_split_across_two_writes_stays_whole(server, gate):
     assert text_of(stream) == "€"
 
 
+@pytest.mark.slow
 def test_a_line_of_50_mb_arrives_in_chunks_that_any_client_takes(server):
     job_id = server.queue("""python3 -c 'print("€" * 17_000_000, end="")'""")
 

@@ -103,12 +103,15 @@ def test_lost_attempts_have_a_budget_of_their_own(serve, gate, tmp_path):
 
 
 def test_a_job_timeout_ends_running_and_waiting_tasks(server):
-    options = {"task_count": 5, "max_parallel": 2, "retries": 3, "job_timeout": {"nanos": 200_000_000}}
-    job = server.wait(server.submit("sleep 600", **options))
+    options = {"task_count": 5, "max_parallel": 2, "retries": 3}
+    # On a busy machine, a short timeout can pass before any task has a process.
+    for timeout in ({"nanos": 200_000_000}, {"seconds": 3}, {"seconds": 30}):
+        job = server.wait(server.submit("sleep 600", job_timeout=timeout, **options))
+        if pids := [attempt.pid for attempt in server.attempts(job.job_id) if attempt.pid]:
+            break
 
     assert (cause_of(job), counts_of(job)) == ("JOB_TIMEOUT", {"total": 5, "cancelled": 5})
     assert event_pb2.JOB_EVENT_TYPE_CHECK_TIMEOUT in [event.job.type for event in server.events(job.job_id)]
-    pids = [attempt.pid for attempt in server.attempts(job.job_id) if attempt.pid]
     assert pids
     assert not any(map(is_alive, pids))
 

@@ -12,6 +12,8 @@ from harness.conditions import until
 from harness.dashboard import Dashboard
 from harness.server import Server, cause_of, state_of
 
+pytestmark = pytest.mark.slow
+
 WORKER = [sys.executable, "-c", "import batchctl.worker\nfor _ in batchctl.worker.tasks(): pass"]
 
 

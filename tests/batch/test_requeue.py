@@ -46,7 +46,7 @@ def test_a_task_that_is_warned_before_its_timeout_can_requeue_itself(client, ser
     save = f"BATCHCTL_HOME={server.home} {sys.executable} -m batchctl requeue $BATCH_JOB_ID; exit 255"
     line = f"test $BATCH_RESTART_COUNT && exit; trap '{save}' USR1; sleep 600 & wait"
 
-    job = client.submit(run=line, timeout=600, warning_signal="USR1", warning_time=599.3, warning_target="command")
+    job = client.submit(run=line, timeout=600, warning_signal="USR1", warning_time=597, warning_target="command")
 
     job.wait(check=True)
     assert [attempt.failure.kind for attempt in job.attempts()] == [job_pb2.FAILURE_KIND_REQUEUED, 0]

@@ -31,6 +31,7 @@ def found(client, tmp_path, monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_patterns_find_what_bash_finds(found, tmp_path):
     for pattern in [
         *("in/s[[:digit:]].txt", "in/s[[:alpha:]].txt", "in/s[[:upper:]]*", "in/s[![:lower:]].txt", "in/s[^1].txt"),

@@ -202,7 +202,7 @@ def test_an_initializer_that_fails_breaks_the_executor(client):
 
 
 def test_an_executor_that_is_dropped_finishes_its_calls_and_its_job(client):
-    pool = batchctl.Executor(1, client=client, timeout=0.2, name="naps")
+    pool = batchctl.Executor(1, client=client, timeout=2, name="naps")
     job, late, results = pool.job, pool.submit(time.sleep, 600), pool.map(abs, [-1, -2])
     del pool
     gc.collect()

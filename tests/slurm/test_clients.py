@@ -9,8 +9,6 @@ import pytest
 from harness.outside import wheel
 from harness.slurm import Slurm
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("Slurm's clients")]
-
 COMMANDS = {
     "submitit": "python with_submitit.py",
     "hydra": "python with_hydra.py --multirun hydra/launcher=submitit_slurm +x=1,2",

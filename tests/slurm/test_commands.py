@@ -21,8 +21,6 @@ from batchctl.v1.notifier_service_pb2 import CreateNotifierRequest, DeleteNotifi
 from batchctl.v1.notifier_service_pb2_grpc import NotifierServiceStub
 from harness.receiver import Receiver
 
-pytestmark = pytest.mark.slow
-
 
 def spec_of(line):
     return translation.spec_of(SBATCH.parse(line.split())[0], "job", "/", list, print)

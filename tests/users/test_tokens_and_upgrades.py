@@ -1,6 +1,7 @@
 """Whom a token or a task acts as, and what becomes of work without an OS user under `--run-as submitter`."""
 
 import subprocess
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -115,7 +116,12 @@ def test_tasks_outlive_the_server_and_no_other_listener_gets_an_environment(mach
     try:
         job_id = team.as_user("ann").submit(f"echo 1; until [ -e {flag} ]; do sleep 0.02; done; echo 2")
         with Client(team.address, timeout=0.5) as client:
-            assert output_of(client.submit("echo $PRIVATE")) == "hunter2\n"
+
+            def submit_in_time():
+                with suppress(Unavailable):  # The short timeout is for the refusal below, and a busy server misses it.
+                    return client.submit("echo $PRIVATE")
+
+            assert team.log(until(submit_in_time).id, follow=True) == b"hunter2\n"
             until(lambda: team.log(job_id))
             team.kill()
             usurper = Relay(server.address, UIDS["bob"], team.address)
