@@ -163,6 +163,7 @@ def test_a_gang_that_waits_for_gpus_leaves_the_cpus_that_their_holders_will_free
 
 
 @pytest.mark.parametrize("has_limits", [False, True], ids=["no limits", "limits"])
+@pytest.mark.slow
 def test_no_later_job_delays_the_first_blocked_one(has_limits):
     def start_of_first_blocked(seed, later_jobs):
         chance, line = random.Random(seed), Timeline(cpus=8, gpus=3, licences=3, timeout=math.inf)

@@ -39,6 +39,7 @@ def simulate(kind=Simulation, seeds=SEEDS):
 
 
 @pytest.mark.timeout(TIME_LIMIT)
+@pytest.mark.slow
 def test_every_promise_holds():
     seen = simulate()
     endings = {"succeeded", "cancelled", "exit_code", "lost", "job_timeout", "max_failures", "dependency"}
@@ -54,6 +55,7 @@ def test_every_promise_holds_with_pools():
 
 
 @pytest.mark.timeout(TIME_LIMIT)
+@pytest.mark.slow
 def test_every_promise_holds_with_services():
     seen = +simulate(ServiceSimulation, SEEDS[::2])
     assert seen.keys() >= {*ServiceEventType, "routed", "displaced", "service_deleted"}
@@ -65,6 +67,7 @@ def test_every_promise_holds_with_os_users():
 
 
 @pytest.mark.timeout(TIME_LIMIT)
+@pytest.mark.slow
 def test_every_promise_holds_with_limits_and_preemption():
     assert simulate(LimitSimulation, SEEDS[::3]).keys() >= {"preempted", "evicted for", "over the limit"}
 
