@@ -88,7 +88,7 @@ def test_a_backup_replaces_a_damaged_database_and_a_damaged_one_replaces_nothing
 
 @pytest.mark.parametrize(
     ("path", "words"),
-    [("notes.txt", "no earlier backup"), ("home/batchctl.db", "of a home"), ("no/such/file", "no directory")],
+    [("notes.txt", "not an earlier backup"), ("home/batchctl.db", "of a home"), ("no/such/file", "no directory")],
 )
 def test_a_backup_overwrites_only_an_earlier_backup(server, path, words):
     (server.cli.directory / "notes.txt").write_text("mine")
