@@ -175,8 +175,8 @@ class ScheduleSpec(google.protobuf.message.Message):
 
     @property
     def job(self) -> batchctl.v1.spec_pb2.JobSpec:
-        """What each fire submits. The server sets `expand_at_start` in it. It cannot have `after`, `start_after` or
-        `unless_running`.
+        """What each fire submits. Its `each_file`, `each_line` and `each_row` are listed for each fire, as with
+        `expand_at_start`. It cannot have `after`, `after_same_name`, `start_after`, `unless_running`, `stdin` or `tty`.
         """
 
     @property

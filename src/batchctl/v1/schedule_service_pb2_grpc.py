@@ -29,7 +29,7 @@ class ScheduleServiceStub(object):
     """Manages schedules, which submit a job or a pipeline at set times.
 
     Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
-    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only its owner or an administrator may change a schedule.
     """
 
     def __init__(self, channel):
@@ -89,7 +89,7 @@ class ScheduleServiceServicer(object):
     """Manages schedules, which submit a job or a pipeline at set times.
 
     Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
-    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only its owner or an administrator may change a schedule.
     """
 
     def CreateSchedule(self, request, context):
@@ -215,7 +215,7 @@ class ScheduleService(object):
     """Manages schedules, which submit a job or a pipeline at set times.
 
     Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
-    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only its owner or an administrator may change a schedule.
     """
 
     @staticmethod

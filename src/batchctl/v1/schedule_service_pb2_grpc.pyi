@@ -21,7 +21,7 @@ class ScheduleServiceStub:
     """Manages schedules, which submit a job or a pipeline at set times.
 
     Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
-    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only its owner or an administrator may change a schedule.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -83,7 +83,7 @@ class ScheduleServiceAsyncStub:
     """Manages schedules, which submit a job or a pipeline at set times.
 
     Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
-    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only its owner or an administrator may change a schedule.
     """
 
     CreateSchedule: grpc.aio.UnaryUnaryMultiCallable[
@@ -144,7 +144,7 @@ class ScheduleServiceServicer(metaclass=abc.ABCMeta):
     """Manages schedules, which submit a job or a pipeline at set times.
 
     Each scheduled submission is a fire. A fire's jobs are committed together with its record. They are ordinary jobs,
-    and get the fire's time as BATCH_SCHEDULED_TIME. Only a schedule's owner or an administrator may change it.
+    and get the fire's time as BATCH_SCHEDULED_TIME. Only its owner or an administrator may change a schedule.
     """
 
     @abc.abstractmethod

@@ -328,8 +328,8 @@ class JobSpec(google.protobuf.message.Message):
     """
     input_root: builtins.str
     """With `output_dir`: a directory that every input starts with. Each output gets its input's path relative to this
-    directory. Without `input_root`, an output is named by its task's index. If it is a bucket's URL, each input is
-    downloaded for its task, and `output_dir` is optional.
+    directory. Without `input_root`, an output is named by its task's index. If `input_root` is a bucket's URL, each
+    input is downloaded for its task, and `output_dir` is optional.
     """
     workdir_tree: builtins.str
     """The hash of a tree that the caller has sent to BlobService. The job's tasks on a node share a copy of it, and start
