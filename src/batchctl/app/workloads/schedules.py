@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -123,19 +124,15 @@ class Schedules:
         by: Principal,
     ) -> None:
         """`change_work` replaces what the schedule runs, or changes each of its jobs."""
-
-        async def update_and_sweep() -> None:
-            async with self._templates_lock:
-                schedule = await self._record(name)
-                by.check_may_change(schedule, schedule.title)
-                rules = change_rules(schedule.rules)
-                if change_work is None:
-                    await self._commits.apply(lambda state, now: schedules.on_update(state, rules, None, by, now), by)
-                    return
+        sweep_old_templates = self._sweeper.sweep_afterwards() if change_work else nullcontext()
+        async with sweep_old_templates, self._templates_lock:
+            schedule = await self._record(name)
+            by.check_may_change(schedule, schedule.title)
+            rules = change_rules(schedule.rules)
+            if change_work:
                 await self._update_with_work(schedule, rules, change_work, by)
-            await self._sweeper.wait_for_sweep()
-
-        await asyncio.shield(update_and_sweep())  # The old templates' files must go, even if the caller hangs up.
+            else:
+                await self._commits.apply(lambda state, now: schedules.on_update(state, rules, None, by, now), by)
 
     async def set_paused(self, name: str, by: Principal, *, is_paused: bool) -> None:
         self._tokens.hash_behind(by)  # Raises if the token has just been revoked, which paused its schedules.
@@ -150,9 +147,8 @@ class Schedules:
         return await asyncio.to_thread(self._fire_view, fire)
 
     async def remove(self, name: str, by: Principal) -> None:
-        async with self._templates_lock:
+        async with self._sweeper.sweep_afterwards(), self._templates_lock:
             await self._commits.apply(lambda state, _: schedules.on_remove(state, name, by), by)
-        await self._sweeper.wait_for_sweep()
 
     def reboot_warnings(self) -> list[str]:
         if remedy := systemd.how_to_start_at_boot(self._home):
