@@ -91,11 +91,12 @@ class Ownership:
     def sort_out(self, paths: Iterable[str]) -> tuple[list[str], list[str]]:
         """Returns the task's own files, and those that may be either its own or a sibling's."""
         owners = {path: owner for path in paths if (owner := self._owner_of(path)) is not _Owner.SIBLING}
-        # If task 1 certainly wrote r2.csv, the numbers in such names are not indexes, and r1.csv may be a sibling's.
+        # If task 1 may have written r2.csv, the numbers in such names are not indexes, and r1.csv may be a sibling's.
         misleading = {
             _without_numbers(path)
             for path, owner in owners.items()
-            if owner is _Owner.THIS_TASK_BY_TIME and not self._named_after(path, [self._run.task_index])
+            if owner in (_Owner.THIS_TASK_BY_TIME, _Owner.UNKNOWN)
+            and not self._named_after(path, [self._run.task_index])
         }
         own, unknown = [], []
         for path, owner in owners.items():
