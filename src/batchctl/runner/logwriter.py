@@ -1,42 +1,27 @@
-"""Writes one attempt's log, in the format of `batchctl.data.log_files`. It never fails and never waits.
+"""Writes one log file, in the format of `batchctl.data.log_files`. It never raises for a full disk, and never waits.
 
-A small log has no file. Its pieces go into the journal and to the server, like any other report.
-
-What cannot be kept becomes a gap. A log is cut when it passes its cap or its share of the free disk, whichever is
-less, and then keeps its start and its end. So a loud task loses the middle of its own log while there is still space
-for the logs of others. Below the floor of free disk, nothing is kept.
+Bytes that cannot be kept are recorded as a gap. When a log passes its cap or its share of the free disk, whichever is
+less, it keeps only its start and its end. So a task that prints a lot loses the middle of its own log, while there is
+still space for the logs of others. Below the floor of free disk, nothing is kept.
 """
 
 import errno
 import json
 import os
-import time
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from batchctl.data import log_files
-from batchctl.data.log_files import SMALL_SIZE, TIME_MARK, gaps_path, times_path
+from batchctl.data.log_files import TIME_MARK, gaps_path, times_path
 from batchctl.runner import linux
-from batchctl.runner.event_loop import Reactor
-from batchctl.runner.ipc.channels import ServerLink
-from batchctl.runner.journal import Journal
-from batchctl.runner.protocol import Ended, Printed
-from batchctl.runner.slots import LONGEST_REPORT_DELAY, Work
 
-_TIME_STEP = 0.1
 _CHECK_DISK_EVERY = 64 * 1024  # Every running task can overshoot its share by this much.
 _MOST_GAPS = 1000
-_MOST_PIECES = 256  # of a small log. Each costs a report.
-# A log may hold this part of the disk that is free above the reserve. Too high, and a few loud tasks leave the next
-# job little. Too low cuts logs for which there was space.
+# A log may take this fraction of the disk that is free above the reserve. If it is too high, a few large logs leave
+# little for the next job. If it is too low, logs are cut although there was space.
 _SHARE = 1 / 4
-_SHARE_OF_RESERVE = 1 / 256  # Within the reserve it may hold this part, so small logs still fit.
+_SHARE_OF_RESERVE = 1 / 256  # Within the reserve it may take this fraction, so small logs still fit.
 _LEAST_CAP = 4096  # A file takes a block anyway.
 _LARGEST_RESERVE = 1024**3
-_LARGEST_PIPE = 1024 * 1024
-_READ_SIZE = 64 * 1024
-_TAIL_SIZE = 4096
 
 
 def reserve(disk: os.statvfs_result, disk_floor: int) -> int:
@@ -46,34 +31,36 @@ def reserve(disk: os.statvfs_result, disk_floor: int) -> int:
 
 class LogWriter:
     def __init__(self, path: str, cap: int, disk_floor: int) -> None:
-        self.size = 0
+        self.size = 0  # all that was written, including the gaps
         self._path = path
-        self._highest_cap = self._cap = cap
+        self._highest_cap = cap
+        self._cap = cap  # It is lowered when the disk fills up.
         self._disk_floor = disk_floor
         self._fd: int | None = None
-        self._truncation = os.O_TRUNC  # After a restore, an attempt can come a second time.
+        self._must_truncate = True  # After a restore from a backup, an attempt's id can be used a second time.
         self._check_disk_at = 0
-        self._cut_at: int | None = None  # where the start that is kept ends
+        self._cut_at: int | None = None  # where the first gap starts, once the log has passed its cap
         self._can_free_space = True
         self._gaps: list[tuple[int, int]] = []
         self._dropped = 0  # the bytes in the gaps
         self._gaps_are_saved = True
 
     def resume(self) -> None:
-        """Goes on at the end of what an earlier writer left."""
+        """Continues at the end of what an earlier writer left."""
         self.size = log_files.size(self._path)
         self._set_gaps(log_files.gaps(self._path))
-        self._truncation = 0
+        self._must_truncate = False
 
     def skip(self, count: int) -> None:
-        """For bytes that are lost already."""
+        """Records a gap for bytes that were lost before they got here."""
         self.size += count
         self._note_gap(self.size - count, self.size)
 
     def write(self, data: bytes, written_at: float = 0.0) -> None:
-        """`written_at` is 0 if the bytes came at about the time of those before."""
+        """`written_at` is when the task printed the bytes, or 0 if that was about when it printed the last ones."""
         self.check_not_deleted()
-        start, self.size = self.size, self.size + len(data)
+        start = self.size
+        self.size += len(data)
         try:
             kept = self._store(data, start, written_at)
         except OSError:
@@ -84,13 +71,14 @@ class LogWriter:
             self._trim()
 
     def close(self) -> None:
-        """A later write opens it again."""
+        """Closes the file. A later write opens it again."""
         self.check_not_deleted()
         if not self._gaps_are_saved:
             self._save_gaps()
         if self._fd is not None:
             os.close(self._fd)
-            self._fd, self._truncation = None, 0
+            self._fd = None
+            self._must_truncate = False
 
     def check_not_deleted(self) -> None:
         """If somebody has deleted the log, what it held becomes a gap, so that it does not read as empty."""
@@ -106,18 +94,14 @@ class LogWriter:
                 self._note_gap(0, self.size)
 
     def _store(self, data: bytes, offset: int, written_at: float) -> int:
+        """Returns how many of the bytes were kept. Raises OSError."""
         if not self._can_free_space:
             return 0
         if self._fd is None:
             self._fd = self._create()
-        if offset + len(data) > self._check_disk_at:
-            disk = os.fstatvfs(self._fd)
-            is_small = offset + len(data) <= _LEAST_CAP  # Then it is within any share.
-            if disk.f_blocks and not is_small:
-                self._fit_cap_to(disk, offset - self._dropped)
-            if disk.f_blocks and disk.f_bavail * disk.f_frsize < self._disk_floor:
-                return 0
-            self._check_disk_at = _LEAST_CAP if is_small else offset + _CHECK_DISK_EVERY
+        end = offset + len(data)
+        if end > self._check_disk_at and not self._check_disk(os.fstatvfs(self._fd), offset, end):
+            return 0
         if not self._gaps_are_saved and not self._save_gaps():
             return 0  # Writing past a gap that readers do not know of would show them NUL bytes.
         if written_at:
@@ -125,17 +109,28 @@ class LogWriter:
                 times.write(TIME_MARK.pack(offset, written_at))
         return os.pwrite(self._fd, data, offset)
 
-    def _fit_cap_to(self, disk: os.statvfs_result, held: int) -> None:
-        free = disk.f_bavail * disk.f_frsize
+    def _check_disk(self, disk: os.statvfs_result, offset: int, end: int) -> bool:
+        """Fits the cap to the free space, and returns whether the bytes from `offset` to `end` may be written."""
+        is_small = end <= _LEAST_CAP  # Then it is within any share.
+        if disk.f_blocks:  # Some file systems report no size.
+            if not is_small:
+                self._fit_cap_to(disk, stored=offset - self._dropped)
+            if disk.f_bavail * disk.f_frsize < self._disk_floor:
+                return False
+        self._check_disk_at = _LEAST_CAP if is_small else offset + _CHECK_DISK_EVERY
+        return True
+
+    def _fit_cap_to(self, disk: os.statvfs_result, stored: int) -> None:
+        available = disk.f_bavail * disk.f_frsize + stored
         share = max(
-            (free + held - reserve(disk, self._disk_floor)) * _SHARE,
-            (free + held - self._disk_floor) * _SHARE_OF_RESERVE,
+            (available - reserve(disk, self._disk_floor)) * _SHARE,
+            (available - self._disk_floor) * _SHARE_OF_RESERVE,
         )
-        least = self._cap if self._cut_at else max(held, _LEAST_CAP)  # A log keeps the space that it has taken.
+        least = self._cap if self._cut_at else max(stored, _LEAST_CAP)  # A log keeps the space that it has taken.
         self._cap = min(max(int(share), least), self._highest_cap)
 
     def _create(self) -> int:
-        flags = os.O_WRONLY | os.O_CREAT | self._truncation
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if self._must_truncate else 0)
         try:
             return os.open(self._path, flags, 0o600)
         except FileNotFoundError:
@@ -144,7 +139,9 @@ class LogWriter:
 
     def _trim(self) -> None:
         """Keeps half of the cap at the start, and between a quarter and a half of it at the end."""
-        start = self._cut_at = self._cut_at or self._cap // 2
+        if not self._cut_at:
+            self._cut_at = self._cap // 2
+        start = self._cut_at
         end = self.size - (self._cap - start) // 2
         if self._note_gap(start, end) and self._fd is not None:
             try:
@@ -153,15 +150,22 @@ class LogWriter:
                 self._can_free_space = error.errno != errno.EOPNOTSUPP
 
     def _note_gap(self, start: int, end: int) -> bool:
+        """Adds a gap, merged with those that it touches. Returns whether the file of gaps could be written."""
         if len(self._gaps) >= _MOST_GAPS:  # The last one grows instead.
             start = min(start, self._gaps[-1][1])
-        apart = [gap for gap in self._gaps if gap[0] > end or gap[1] < start]
-        touching = [(start, end), *(gap for gap in self._gaps if gap[0] <= end and gap[1] >= start)]
-        self._set_gaps(sorted([*apart, (min(gap[0] for gap in touching), max(gap[1] for gap in touching))]))
+        others = []
+        for other_start, other_end in self._gaps:
+            if other_start > end or other_end < start:
+                others.append((other_start, other_end))
+            else:
+                start = min(start, other_start)
+                end = max(end, other_end)
+        self._set_gaps(sorted([*others, (start, end)]))
         return self._save_gaps()
 
     def _set_gaps(self, gaps: list[tuple[int, int]]) -> None:
-        self._gaps, self._dropped = gaps, sum(end - start for start, end in gaps)
+        self._gaps = gaps
+        self._dropped = sum(end - start for start, end in gaps)
 
     def _save_gaps(self) -> bool:
         path = gaps_path(self._path)
@@ -172,141 +176,3 @@ class LogWriter:
             os.replace(f"{path}.new", path)
             self._gaps_are_saved = True
         return self._gaps_are_saved
-
-
-class AttemptLog:
-    """An attempt's log, which gets a file when it is no longer small. The server can subscribe to its growth."""
-
-    def __init__(self, work: Work, journal: Journal, link: ServerLink) -> None:
-        self._work = work
-        self._journal = journal
-        self._link = link
-        self._attempt_id = work.assignment["id"]
-        self._pieces: list[Printed] = []  # until it has a file
-        self._file: LogWriter | None = None
-        self._size = self._reported_size = 0
-        self._marked_at = time.monotonic()
-        self._is_watched = self._is_in_line = False
-        needs_file = work.launch.get("needs_run_log") and self._attempt_id.endswith(".0.0")
-        self._largest_small = 0 if needs_file else min(SMALL_SIZE, work.log_limits["cap"])
-
-    def watch(self, size: int) -> None:
-        """Notifies the server once, as soon as the log is longer than `size`."""
-        self._is_watched = True
-        if self._file:
-            self._file.check_not_deleted()
-        # Never twice for the same bytes: a reader whose file was emptied would ask again at once, for ever.
-        if size < 0 or self._size > max(size, self._reported_size):
-            self._notify()
-
-    def write(self, data: bytes) -> None:
-        offset, self._size = self._size, self._size + len(data)
-        self._is_in_line = not data.endswith(b"\n")
-        written_at = 0.0
-        if (now := time.monotonic()) - self._marked_at >= _TIME_STEP:
-            self._marked_at, written_at = now, time.time()
-        if self._size <= self._largest_small and len(self._pieces) < _MOST_PIECES:
-            text = data.decode("latin-1")
-            piece: Printed = {
-                "type": "printed",
-                "id": self._attempt_id,
-                "offset": offset,
-                "text": text,
-                "time": written_at,
-            }
-            self._pieces.append(piece)
-            self._link.send_line(self._journal.note(piece), LONGEST_REPORT_DELAY)
-        else:
-            (self._file or self._move_to_file()).write(data, written_at)
-        if self._is_watched:
-            self._notify()
-
-    def add_notice(self, text: str) -> None:
-        """Appends a line of the runner's own, also to a log that has been closed."""
-        self.write(b"\n" * self._is_in_line + os.fsencode(f"batchctl: {text}\n"))
-        self.close()
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-
-    def finish(self, result: Ended) -> None:
-        """Adds the result's warning to the log, and the log's size to the result."""
-        if warning := result.get("warning"):
-            self.add_notice(f"warning: {warning}")
-        result["log_size"] = self._size
-
-    def _move_to_file(self) -> LogWriter:
-        self._file, self._largest_small = LogWriter(self._work.assignment["log"], **self._work.log_limits), 0
-        for piece in self._pieces:
-            self._file.write(piece["text"].encode("latin-1"), piece["time"])
-        self._pieces = []
-        return self._file
-
-    def _notify(self) -> None:
-        self._is_watched, self._reported_size = False, self._size
-        self._link.send({"type": "log_grew", "id": self._attempt_id})
-
-
-class OutputPipe:
-    """The pipe for an attempt's stdout and stderr, which is copied into its log."""
-
-    def __init__(self, reactor: Reactor, log: AttemptLog, watch_after: float = 0) -> None:
-        """Raises OSError, and holds nothing, if there are no descriptors.
-
-        The output of a task that ends within `watch_after` seconds is read only then, which saves a wake-up.
-        """
-        self._read_end, self.write_end = os.pipe()
-        watch = partial(reactor.watch, self._read_end, self._copy)
-        self._timer = reactor.after(watch_after, watch) if watch_after else None
-        try:
-            if not watch_after:
-                watch()
-        except OSError:
-            self._close_ends()
-            raise
-        os.set_blocking(self._read_end, False)
-        self._reactor = reactor
-        self._is_open = True
-        self.log = log
-        self.tail = b""  # the last bytes that were copied
-        self.silent_since = 0.0  # on the monotonic clock
-        self.on_data: Callable[[bytes], None] | None = None
-
-    def add(self, data: bytes) -> None:
-        """Also for output that has come another way, as from a terminal."""
-        self.silent_since = time.monotonic()
-        self.log.write(data)
-        if self.on_data:
-            self.on_data(data)
-        self.tail = (self.tail + data[-_TAIL_SIZE:])[-_TAIL_SIZE:]
-
-    def drain(self) -> None:
-        self._copy(_LARGEST_PIPE)
-
-    def close(self) -> None:
-        if not self._is_open:
-            return
-        self._is_open = False
-        if self._timer:
-            self._timer.cancel()
-        try:
-            self.drain()
-        finally:
-            self._reactor.forget(self._read_end)
-            self._close_ends()
-            self.log.close()
-
-    def _copy(self, limit: int = _READ_SIZE) -> None:
-        """Bounded, so that one loud task cannot keep the runner from the others."""
-        while limit > 0:
-            try:
-                data = os.read(self._read_end, _READ_SIZE)
-            except BlockingIOError:
-                return
-            self.add(data)
-            limit = limit - len(data) if len(data) == _READ_SIZE else 0
-
-    def _close_ends(self) -> None:
-        os.close(self._read_end)
-        os.close(self.write_end)
