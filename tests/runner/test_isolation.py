@@ -28,7 +28,7 @@ import os, sys
 if "batchctl.runner" in sys.orig_argv:
     from batchctl.runner.runner import Attempt, Worker
     from batchctl.runner.processes.memory import MemoryGuard
-    from batchctl.runner.logwriter import AttemptLog
+    from batchctl.runner.attempt_log import AttemptLog
     from batchctl.runner.steps import StepStarter
 
     def wrap(owner, name):

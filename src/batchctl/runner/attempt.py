@@ -17,6 +17,7 @@ from functools import partial
 from batchctl import units
 from batchctl.runner import protocol
 from batchctl.runner.artifacts.collection import Collection
+from batchctl.runner.attempt_log import AttemptLog
 from batchctl.runner.context import Context
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart, Shortage
 from batchctl.runner.event_loop import Timers
@@ -24,7 +25,6 @@ from batchctl.runner.execs import Execs
 from batchctl.runner.ipc.channels import REPORT_DELAY
 from batchctl.runner.journal import Began
 from batchctl.runner.launch_options import TimeoutWarning
-from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.outputs.writers import Writers
 from batchctl.runner.processes import proc
 from batchctl.runner.protocol import AtBarrier, Ended, FailureKind, Probed, Pull, SetUp, Step, ToRunner

@@ -7,11 +7,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
 from batchctl.errors import quoted
+from batchctl.runner.attempt_log import OutputPipe
 from batchctl.runner.errors import CannotStart
 from batchctl.runner.event_loop import Reactor
 from batchctl.runner.files import with_umask
 from batchctl.runner.launch_options import FileNames
-from batchctl.runner.logwriter import OutputPipe
 from batchctl.runner.processes.spawn import Stdio
 from batchctl.runner.protocol import Ended, Launch
 

@@ -21,13 +21,13 @@ from batchctl.errors import quoted
 from batchctl.runner import protocol
 from batchctl.runner.artifacts.siblings import Siblings
 from batchctl.runner.attempt import Attempt
+from batchctl.runner.attempt_log import AttemptLog
 from batchctl.runner.context import Context, Directories
 from batchctl.runner.errors import SHORTAGE_DELAY, CannotStart
 from batchctl.runner.event_loop import EventLoop, Reactor, Timers
 from batchctl.runner.ipc.channels import ServerLink
 from batchctl.runner.ipc.json_lines import encode
 from batchctl.runner.journal import Journal
-from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.marks import Marks
 from batchctl.runner.outputs.publisher import Publishers
 from batchctl.runner.processes import cgroup

@@ -6,8 +6,8 @@ its output in files, and a console, through which a caller provides stdin or a t
 
 import re
 
+from batchctl.runner.attempt_log import AttemptLog, OutputPipe
 from batchctl.runner.context import Context
-from batchctl.runner.logwriter import AttemptLog, OutputPipe
 from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.processes.process_tree import ProcessTree
 from batchctl.runner.processes.spawn import Stdio

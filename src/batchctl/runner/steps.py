@@ -5,13 +5,13 @@ from contextlib import ExitStack, suppress
 from typing import cast
 
 from batchctl.runner import files, protocol, results
+from batchctl.runner.attempt_log import OutputPipe
 from batchctl.runner.containers.forks import StepFailure
 from batchctl.runner.containers.sandbox import Sandbox
 from batchctl.runner.context import Context
 from batchctl.runner.errors import NotRunning, as_start_error
 from batchctl.runner.event_loop import Callback, Timer
 from batchctl.runner.launch_options import FileNames
-from batchctl.runner.logwriter import OutputPipe
 from batchctl.runner.output_files import redirected
 from batchctl.runner.processes import environment, proc
 from batchctl.runner.processes.cgroup import Cgroup

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from batchctl.runner.attempt_log import AttemptLog
 from batchctl.runner.context import Context
 from batchctl.runner.event_loop import Callback
-from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.outputs.staging import Action
 from batchctl.runner.protocol import FailureKind
 from batchctl.runner.results import ResultBuilder

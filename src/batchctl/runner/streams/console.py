@@ -7,9 +7,9 @@ from functools import partial
 from typing import Protocol
 
 from batchctl import units
+from batchctl.runner.attempt_log import OutputPipe
 from batchctl.runner.context import Context
 from batchctl.runner.event_loop import Timer
-from batchctl.runner.logwriter import OutputPipe
 from batchctl.runner.processes.process_tree import ProcessTree
 from batchctl.runner.processes.spawn import Stdio
 from batchctl.runner.protocol import FailureKind, Step

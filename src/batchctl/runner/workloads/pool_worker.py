@@ -11,12 +11,12 @@ from batchctl import units
 from batchctl.errors import quoted
 from batchctl.runner import protocol, results
 from batchctl.runner.attempt import STALL, Attempt, OnEnded
+from batchctl.runner.attempt_log import AttemptLog
 from batchctl.runner.context import Context
 from batchctl.runner.errors import CannotStart
 from batchctl.runner.ipc import json_lines
 from batchctl.runner.ipc.channels import Channel
 from batchctl.runner.journal import Spawned
-from batchctl.runner.logwriter import AttemptLog
 from batchctl.runner.protocol import Ended, FailureKind, SetUp, Step, ToRunner
 from batchctl.runner.results import ResultBuilder
 from batchctl.runner.slots import Work
