@@ -41,27 +41,27 @@ class LiveViews:
     async def wait_reasons(self, listing: Hashable, job_ids: list[int]) -> ScanResult[dict[int, WaitReason | None]]:
         """`listing` stays the same while the jobs in it come and go."""
 
-        def look(job_id: int) -> WaitReason | None:
+        def read(job_id: int) -> WaitReason | None:
             return wait_reason(self._commits.state, job_id, time.time())
 
-        return await self._scans.get_each(("waits", listing), (job_ids, self._version()), look, job_ids)
+        return await self._scans.get_each(("waits", listing), (job_ids, self._version()), read, job_ids)
 
     async def pools(self) -> ScanResult[dict[str, PoolView | None]]:
         """None stands for one that was removed meanwhile."""
 
-        def look(name: str) -> PoolView | None:
+        def read(name: str) -> PoolView | None:
             return self.pool(name) if name in self._commits.state.pools else None
 
-        return await self._scans.get_each("pools", self._version(), look, sorted(self._commits.state.pools))
+        return await self._scans.get_each("pools", self._version(), read, sorted(self._commits.state.pools))
 
     async def services(self) -> ScanResult[dict[str, ServiceView | None]]:
         """None stands for one that was removed meanwhile."""
 
-        def look(name: str) -> ServiceView | None:
+        def read(name: str) -> ServiceView | None:
             return self.service(name) if self._commits.state.services.get(name) else None
 
         names = service_requests.listed(self._commits.state)
-        return await self._scans.get_each("services", self._version(), look, names)
+        return await self._scans.get_each("services", self._version(), read, names)
 
     def service(self, name: str) -> ServiceView:
         return service_requests.view_of(self._commits.state, name, time.time())

@@ -36,7 +36,7 @@ class _GpuHistory(Struct):
 
     @classmethod
     def of(cls, attempt: Attempt, now: float) -> "_GpuHistory":
-        """It goes on from what an earlier server has recorded."""
+        """Continues from what an earlier server has recorded of the attempt."""
         age = 0 if attempt.gpu_utilization is None else now - (attempt.started_at or now)
         return cls(attempt.peak_gpu_memory, attempt.gpu_utilization, max(age, 0) / _GPU_PERIOD)
 
@@ -73,7 +73,7 @@ class Sampling:
             self._watchers.wake([GPU_JOBS])
 
     async def watch_gpus(self) -> float | None:
-        """Returns the time of its next run."""
+        """Samples the attempts that have GPUs, and records what has changed. Returns the time of its next run."""
         self._engine.watch_gpus(self._has_gpu_jobs)
         cluster = self._engine.cluster
         has_no_driver = cluster.is_fixed and not any(node.gpus for node in cluster.nodes.values())
@@ -92,12 +92,15 @@ class Sampling:
         return time.time() + _GPU_PERIOD
 
     async def refresh_gpus(self) -> None:
-        """For a caller who wants to see them, perhaps on an idle server."""
+        """Updates stale readings of the GPUs before they are shown. An idle server takes none by itself."""
         if any(gpu.is_stale for node in self._engine.cluster.nodes.values() for gpu in node.gpus.values()):
             await self.running(with_processes=False)
 
     async def running(self, *, with_processes: bool) -> list[Running]:
-        """Without processes, only the attempts that have GPUs. A pool's tasks are left out, and its workers are not."""
+        """Samples the running attempts now: all of them if `with_processes`, and otherwise those that have GPUs.
+
+        A pool's workers are sampled, and not the tasks that they run.
+        """
         found = list(_begun(self._commits.state, only_gpus=not with_processes))
         if with_processes and not found:
             return []
@@ -111,7 +114,7 @@ class Sampling:
         return _running(_begun(self._commits.state, only_gpus=False), self._recent)
 
     async def with_cpus(self) -> list[Running]:
-        """It takes two samples, which callers share."""
+        """The running attempts with their present CPU use. That takes two samples, which concurrent callers share."""
         if self._rates is None or self._rates.done():
             self._rates = asyncio.create_task(self._sample_twice())
         return await asyncio.shield(self._rates)
@@ -124,14 +127,15 @@ class Sampling:
 
 
 def _begun(state: State, only_gpus: bool) -> Iterator[tuple[Job, Attempt]]:
-    """An attempt may have begun although no report says so yet."""
+    """Every attempt that is in a slot. It includes assigned ones, which may have begun before any report says so."""
     if only_gpus:
         slots = {slot: None for live in state.index.gpu_jobs.values() for slot in live.slots.values()}
     else:
         slots = {slot: None for on_node in state.slots.by_node.values() for slot in on_node}
     for slot in slots:
-        for attempt in () if slot.record.worker else slot.attempts():
-            yield state.live[attempt.id.job_id].job, attempt
+        if not slot.record.worker:
+            for attempt in slot.attempts():
+                yield state.live[attempt.id.job_id].job, attempt
 
 
 def _running(begun: Iterable[tuple[Job, Attempt]], samples: Mapping[AttemptId, Sample]) -> list[Running]:

@@ -28,64 +28,89 @@ _ENDS = [state for state in JobState if state.is_final]
 def notices_of(
     decision: Decision, notifiers: dict[str, Notifier], reader: Reader, now: float
 ) -> Iterator[tuple[Notifier, Notice]]:
-    """`reader` has the state before this decision."""
-    yield from _of_jobs_and_pipelines(decision, notifiers, reader, now)
-    for event in decision.events:
-        if type(event) is ServiceEvent and (kind := _OF_SERVICES.get(event.type)):
-            notice = Notice("service", kind, event.time, event.user, event.name)
-            for job in [decision.jobs[event.job_id]] if event.job_id in decision.jobs else reader.jobs([event.job_id]):
-                yield from ((one, notice) for one in _wanting(notifiers, job.policy.notify, job, kind))
-    for alert in decision.alerts:
-        schedule = alert.name if alert.kind == "schedule" else ""
-        # A schedule's alert stands for a job that could not be made.
-        names = {*alert.notify, *(_for_all_jobs(notifiers) if schedule else ())}
-        notice = Notice(alert.kind, NoticeType.FAILED, now, alert.user, alert.name)
-        notice = replace(notice, schedule=schedule, failure=alert.message, failed_attempt=alert.attempt_id)
-        yield from ((one, notice) for one in _wanting(notifiers, names, alert, NoticeType.FAILED))
+    """Each notice of this decision, with the notifier that gets it. `reader` has the state before the decision."""
+    job_events = [event for event in decision.events if type(event) is JobEvent and event.type in _REPORTED]
+    if job_events:
+        yield from _about_jobs(job_events, decision, notifiers, reader)
+        yield from _about_pipelines(job_events, decision, notifiers, reader, now)
+    yield from _about_services(decision, notifiers, reader)
+    yield from _about_alerts(decision, notifiers, now)
 
 
-def _of_jobs_and_pipelines(
-    decision: Decision, notifiers: dict[str, Notifier], reader: Reader, now: float
+def _about_jobs(
+    events: list[JobEvent], decision: Decision, notifiers: dict[str, Notifier], reader: Reader
 ) -> Iterator[tuple[Notifier, Notice]]:
-    events = [event for event in decision.events if type(event) is JobEvent and event.type in _REPORTED]
-    for_all_jobs = _for_all_jobs(notifiers) if events else []
-    pipelines: dict[int, tuple[str, ...]] = {}
+    for_all_jobs = _names_for_all_jobs(notifiers)
     for event in events:
         job = decision.jobs[event.job_id]
-        names, kind = {*for_all_jobs, *job.policy.notify}, NoticeType.STARTED
+        if job.is_unneeded:  # It is FAILED only because it never ran.
+            continue
+        names = {*for_all_jobs, *job.policy.notify}
+        kind = NoticeType.STARTED
         if event.type is JobEventType.ENDED:
             kind = NoticeType(job.state)
-            if (place := job.policy.membership) and place.notify:
-                pipelines[place.pipeline_id] = place.notify
-                names.difference_update(place.notify)
-        # A job that was not needed is FAILED only because it never ran.
-        if not job.is_unneeded and (wanted := _wanting(_as_asked_by(job, notifiers, names), names, job, kind)):
+            if job.policy.membership:  # These notifiers get one notice for the whole pipeline instead.
+                names.difference_update(job.policy.membership.notify)
+        if recipients := [one for one in _serving(notifiers, names, job) if _wants(one, kind, job)]:
             notice = _of_job(job, kind, event.time, decision, reader)
-            yield from ((one, notice) for one in wanted)
-    for pipeline_id, named in pipelines.items():
+            yield from ((notifier, notice) for notifier in recipients)
+
+
+def _about_pipelines(
+    events: list[JobEvent], decision: Decision, notifiers: dict[str, Notifier], reader: Reader, now: float
+) -> Iterator[tuple[Notifier, Notice]]:
+    names_by_pipeline: dict[int, tuple[str, ...]] = {}
+    for event in events:
+        membership = decision.jobs[event.job_id].policy.membership
+        if event.type is JobEventType.ENDED and membership and membership.notify:
+            names_by_pipeline[membership.pipeline_id] = membership.notify
+    for pipeline_id, names in names_by_pipeline.items():
         if pipeline := _if_ended(pipeline_id, decision, reader):
             notice = _of_pipeline(pipeline, now, decision, reader)
-            wanted = _wanting(notifiers, named, pipeline.members[0].job, NoticeType(notice.type))
-            yield from ((one, notice) for one in wanted)
+            yield from _addressed(notice, _serving(notifiers, names, pipeline.members[0].job))
 
 
-def _for_all_jobs(notifiers: dict[str, Notifier]) -> list[str]:
+def _about_services(
+    decision: Decision, notifiers: dict[str, Notifier], reader: Reader
+) -> Iterator[tuple[Notifier, Notice]]:
+    for event in decision.events:
+        if type(event) is not ServiceEvent or event.type not in _OF_SERVICES:
+            continue
+        job = decision.jobs.get(event.job_id) or next(iter(reader.jobs([event.job_id])), None)
+        if job:
+            notice = Notice("service", _OF_SERVICES[event.type], event.time, event.user, event.name)
+            yield from _addressed(notice, _serving(notifiers, job.policy.notify, job))
+
+
+def _about_alerts(decision: Decision, notifiers: dict[str, Notifier], now: float) -> Iterator[tuple[Notifier, Notice]]:
+    for alert in decision.alerts:
+        names = set(alert.notify)
+        notice = Notice(alert.kind, NoticeType.FAILED, now, alert.user, alert.name)
+        notice = replace(notice, failure=alert.message, failed_attempt=alert.attempt_id)
+        if alert.kind == "schedule":  # It stands for a job that could not be made.
+            names.update(_names_for_all_jobs(notifiers))
+            notice = replace(notice, schedule=alert.name)
+        yield from _addressed(notice, _serving(notifiers, names, alert))
+
+
+def _names_for_all_jobs(notifiers: dict[str, Notifier]) -> list[str]:
     return [name for name, notifier in notifiers.items() if notifier.all_jobs]
 
 
-def _as_asked_by(job: Job, notifiers: dict[str, Notifier], names: set[str]) -> dict[str, Notifier]:
-    """The job's `notify_on` replaces the `on` of those that it names. It cannot silence one that is for all jobs."""
-    if not (asked := tuple(map(NoticeType, job.policy.notify_on))):
-        return notifiers
-    found = {name: notifiers[name] for name in names & notifiers.keys()}
-    for name in found.keys() & job.policy.notify:
-        notifier = found[name]
-        found[name] = replace(notifier, on=(*asked, *notifier.on) if notifier.all_jobs else asked)
-    return found
+def _serving(notifiers: dict[str, Notifier], names: Iterable[str], owned: Owned) -> list[Notifier]:
+    """Those of the named notifiers that still exist, and may report on what this owner has."""
+    return [notifiers[name] for name in set(names) if name in notifiers and notifiers[name].serves(owned)]
 
 
-def _wanting(notifiers: dict[str, Notifier], names: Iterable[str], owned: Owned, kind: NoticeType) -> list[Notifier]:
-    return [one for one in map(notifiers.get, set(names)) if one and kind in one.on and one.serves(owned)]
+def _addressed(notice: Notice, notifiers: list[Notifier]) -> list[tuple[Notifier, Notice]]:
+    return [(notifier, notice) for notifier in notifiers if notice.type in notifier.on]
+
+
+def _wants(notifier: Notifier, kind: NoticeType, job: Job) -> bool:
+    """A job's `notify_on` replaces the `on` of the notifiers that it names. It cannot silence one for all jobs."""
+    if job.policy.notify_on and notifier.name in job.policy.notify:
+        return kind in job.policy.notify_on or (notifier.all_jobs and kind in notifier.on)
+    return kind in notifier.on
 
 
 def _of_job(job: Job, kind: NoticeType, time: float, decision: Decision, reader: Reader) -> Notice:
