@@ -10,11 +10,13 @@ from harness.dashboard import Dashboard
 
 _BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-# Each window would load two pages for its address bar, which costs more than most tests. Chromium reads only one
-# --disable-features, so this adds to Playwright's.
+# Each window would load two pages for its address bar and start a spare process, which costs more than most tests.
+# Chromium reads only one --disable-features, so this adds to Playwright's.
 _WITHOUT_POPUPS = """
 for word; do
-    case $word in --disable-features=*) word=$word,WebUIOmniboxPopup,WebUIOmniboxAimPopup;; esac
+    case $word in
+        --disable-features=*) word=$word,WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess;;
+    esac
     shift; set -- "$@" "$word"
 done
 """
