@@ -51,6 +51,7 @@ def test_the_migration_from_format_1_works_out_what_that_did_not_record(tmp_path
     shutil.copy(Path(__file__).with_name("formats") / "1/home/batchctl.db", tmp_path / "db")
     with closing(sqlite3.connect(tmp_path / "db")) as old, old:
         old.execute("UPDATE jobs SET retry_of = 2 WHERE id IN (5, 8)")
+        old.execute("UPDATE submissions SET remarks = 'kept' WHERE job_id = 1")
         update = "UPDATE jobs SET failure = ?, policy = ? WHERE id = ?"
         old.execute(update, [*broken(1, "fail, but succeeded"), 5])
         old.execute(update, [*broken(5, "succeed, but failed"), 8])
@@ -63,6 +64,8 @@ def test_the_migration_from_format_1_works_out_what_that_did_not_record(tmp_path
         assert new.execute("SELECT id FROM jobs WHERE is_unneeded").fetchall() == [(5,), (8,)]
         assert sorted(new.execute("SELECT * FROM dependencies")) == [(4, 3), (5, 1), (7, 6), (8, 5), (9, 2)]
         assert new.execute("SELECT job_id, worker FROM endings WHERE worker IS NOT NULL").fetchall() == [(-1, 0)]
+        assert new.execute("SELECT last_internal_id FROM counters").fetchall() == [(-1,)]
+        assert new.execute("SELECT annotations FROM submissions WHERE job_id = 1").fetchall() == [("kept",)]
 
 
 def test_a_migration_that_rebuilds_the_jobs_keeps_their_specs(tmp_path, monkeypatch):
