@@ -58,10 +58,6 @@ class Sweeper:
         except asyncio.CancelledError:  # The caller has hung up, perhaps during the commit of the deletion.
             self._watchers.wake([SWEEP_REQUESTED])
             raise
-        await self.wait_for_sweep()
-
-    async def wait_for_sweep(self) -> None:
-        """Asks for a sweep, and waits for it for a few seconds at most."""
         self._watchers.wake([SWEEP_REQUESTED])
         with suppress(TimeoutError):
             await asyncio.wait_for(self._next_sweep.wait(), _LONGEST_WAIT)

@@ -94,8 +94,8 @@ class Replicas:
         """Like `stop`, and waits for their files to be deleted too. It finishes even if its caller hangs up."""
 
         async def stop_and_sweep() -> None:
-            await self.stop(change, by)
-            await self._sweeper.wait_for_sweep()
+            async with self._sweeper.sweep_afterwards():
+                await self.stop(change, by)
 
         await asyncio.shield(stop_and_sweep())
 
