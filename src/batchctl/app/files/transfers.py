@@ -147,7 +147,8 @@ class Transfers:
                 tree = asyncio.Future[str | None]()
                 self._new_snapshots[job.id] = tree, asyncio.create_task(self._retake_snapshot(requester, tree))
             tree, _ = self._new_snapshots[job.id]
-            top = await asyncio.shield(tree) or top
+            if retaken := await asyncio.shield(tree):
+                top = retaken
         if archive := await asyncio.to_thread(self._reader.snapshot, top):  # as format 1 stored one
             top = await self._snapshots.convert(requester.owner, archive)
 
