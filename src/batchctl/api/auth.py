@@ -126,7 +126,8 @@ class Call:
 
     by: Principal
     context: Context
-    hold: Callable[[int], None]  # An upload calls it with the bytes that it holds so far. Raises Exhausted.
+    # A method that keeps streamed requests in memory passes their total size in bytes. Raises Exhausted.
+    count_memory: Callable[[int], None]
 
 
 def _needing(role: Role) -> Callable[[_Method], _Method]:

@@ -53,7 +53,7 @@ class Reflection:
         self, requests: AsyncIterator[ServerReflectionRequest], call: Call
     ) -> AsyncIterator[ServerReflectionRequest]:
         async for request in requests:
-            call.hold(request.ByteSize())  # The reply repeats the request, and the caller may never read it.
+            call.count_memory(request.ByteSize())  # The reply repeats the request, and the caller may never read it.
             symbol = request.file_containing_symbol or request.file_by_filename.replace("/", ".")
             for service in await self._lazy.descriptors_for(symbol):
                 self._copy(service.file)

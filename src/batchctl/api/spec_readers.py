@@ -108,9 +108,9 @@ def entries_in(message: Message, most: int) -> int:
 
 
 async def read_large_job(
-    parts: AsyncIterator[CreateLargeJobRequest], allowed: SpecLimits, hold: Callable[[int], None]
+    parts: AsyncIterator[CreateLargeJobRequest], allowed: SpecLimits, count_memory: Callable[[int], None]
 ) -> tuple[CreateJobRequest, JobSpec, Lists]:
-    """`hold` is told how many bytes have been kept so far, and raises if the caller has reached its limit."""
+    """`count_memory` is told how many bytes have been kept so far, and raises if the caller has reached its limit."""
     part = await anext(parts, None)
     if part is None or not part.HasField("job"):
         raise Invalid("job", "must be in the first message.")
@@ -119,7 +119,7 @@ async def read_large_job(
     reader = await asyncio.to_thread(SpecReader, request.spec, DEFAULTS, allowed)
     while True:
         await asyncio.to_thread(reader.extend, part.inputs, part.task_env)
-        hold(first_size + reader.memory)
+        count_memory(first_size + reader.memory)
         if part.last:
             break
         if (part := await anext(parts, None)) is None:
@@ -145,9 +145,9 @@ class PipelineReader:
         self._spec_bytes = self._entries = self._list_bytes = 0
 
     async def read(
-        self, parts: AsyncIterator[CreatePipelineRequest], hold: Callable[[int], None]
+        self, parts: AsyncIterator[CreatePipelineRequest], count_memory: Callable[[int], None]
     ) -> CreatePipelineRequest:
-        """Reads the whole stream, and returns its first message. `hold` is as for `read_large_job`."""
+        """Reads the whole stream, and returns its first message. `count_memory` is as for `read_large_job`."""
         first = None
         first_size = 0
         async for part in parts:
@@ -157,7 +157,8 @@ class PipelineReader:
             elif part.request_id or part.HasField("inheritance"):
                 raise Invalid("request_id" if part.request_id else "inheritance", "may be only in the first message.")
             await asyncio.to_thread(self.add, part)
-            hold(first_size + self._spec_bytes + self._list_bytes + (self._current.memory if self._current else 0))
+            open_lists = self._current.memory if self._current else 0
+            count_memory(first_size + self._spec_bytes + self._list_bytes + open_lists)
             if part.last:
                 return first
         raise Invalid("last", "the stream ended without it, so jobs may be missing. Set it in the last message.")

@@ -46,7 +46,7 @@ class JobService:
     async def CreateLargeJob(
         self, parts: AsyncIterator[pb.CreateLargeJobRequest], call: Call
     ) -> pb.CreateLargeJobResponse:
-        request, spec, lists = await read_large_job(parts, self._app.settings.spec_limits, call.hold)
+        request, spec, lists = await read_large_job(parts, self._app.settings.spec_limits, call.count_memory)
         submission = submission_from(request, spec, call.by.user)
         job_id = await self._app.submissions.submit(submission, lists, call.by)
         return pb.CreateLargeJobResponse(job=self._job(job_id, call), warnings=self._app.admission.warnings(spec))

@@ -28,7 +28,7 @@ class PipelineService:
         self, parts: AsyncIterator[pb.CreatePipelineRequest], call: Call
     ) -> pb.CreatePipelineResponse:
         reader = PipelineReader(self._app.settings.spec_limits)
-        first = await reader.read(parts, call.hold)
+        first = await reader.read(parts, call.count_memory)
         inheritance = inheritance_in(first)
         jobs = [(Submission(spec, call.by.user, inheritance), after) for spec, after in reader.jobs]
         services = [NewService(rules, Submission(spec, call.by.user, inheritance)) for rules, spec in reader.services]
