@@ -133,7 +133,7 @@ class Columns:
     used: list[Bar]
 
     @classmethod
-    def of(cls, periods: Sequence[tuple[str, float, float]]) -> Self:
+    def from_periods(cls, periods: Sequence[tuple[str, float, float]]) -> Self:
         """Each period has a name, the hours granted and the hours used."""
         axis, width = Axis.of_hours(max(max(hours) for _, *hours in periods)), 1 / len(periods)
         granted, used = [], []

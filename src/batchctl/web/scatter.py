@@ -37,7 +37,7 @@ class Scatter:
     y_axis: Axis
 
     @classmethod
-    def of(cls, dots: Sequence[Dot]) -> Self:
+    def from_dots(cls, dots: Sequence[Dot]) -> Self:
         places, labels = _horizontal_places([dot.x for dot in dots])
         y_axis = _axis_for([dot.y for dot in dots])
         marks = [Mark(place, y_axis.place_of(dot.y), dot) for place, dot in zip(places, dots, strict=True)]

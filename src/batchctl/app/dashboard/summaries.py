@@ -61,7 +61,7 @@ class Usage(Struct, frozen=True):
     held: list[Shape]
 
     @classmethod
-    def of(cls, all_runs: Iterable[Runs], since: float, steps: int) -> Self:
+    def from_runs(cls, all_runs: Iterable[Runs], since: float, steps: int) -> Self:
         attempts, cpus, memory, gpus = ([0.0] * steps for _ in range(4))
         for runs in all_runs:
             number, first, last = runs.attempt_count, runs.first_step, runs.last_step
@@ -167,7 +167,9 @@ class Summaries:
         step = span / _USAGE_STEPS
         until = time.time() // min(step, 60) * min(step, 60)
         period = Period(until - span, until, step)
-        return await self._scans.get((key, span), until, lambda: Usage.of(runs_in(period), period.since, _USAGE_STEPS))
+        return await self._scans.get(
+            (key, span), until, lambda: Usage.from_runs(runs_in(period), period.since, _USAGE_STEPS)
+        )
 
     def _expected_end(self, job: Job) -> float | None:
         recent = self._summaries.recent_tasks(job.id, max(_RECENT_PER_SLOT * job.running, _LEAST_RECENT))

@@ -35,7 +35,7 @@ class _GpuHistory(Struct):
     samples: float  # how many the mean is of
 
     @classmethod
-    def of(cls, attempt: Attempt, now: float) -> "_GpuHistory":
+    def recorded_for(cls, attempt: Attempt, now: float) -> "_GpuHistory":
         """Continues from what an earlier server has recorded of the attempt."""
         age = 0 if attempt.gpu_utilization is None else now - (attempt.started_at or now)
         return cls(attempt.peak_gpu_memory, attempt.gpu_utilization, max(age, 0) / _GPU_PERIOD)
@@ -82,7 +82,7 @@ class Sampling:
             return None
         histories, changed, now = {}, {}, time.time()
         for _, attempt, sample, _ in await self.running(with_processes=False):
-            history = histories[attempt.id] = self._histories.get(attempt.id) or _GpuHistory.of(attempt, now)
+            history = histories[attempt.id] = self._histories.get(attempt.id) or _GpuHistory.recorded_for(attempt, now)
             history.add(sample)
             if history.to_record != (attempt.peak_gpu_memory, attempt.gpu_utilization):
                 changed[attempt.id] = history.to_record

@@ -59,7 +59,7 @@ async def results(request: PageRequest) -> Response:
         table=table,
         rows=table.rows[:_RESULTS] if table else [],
         later=start + _RESULTS if table and len(table.rows) > _RESULTS else None,
-        scatter=Scatter.of(table.plot.dots) if table and table.plot and table.plot.dots else None,
+        scatter=Scatter.from_dots(table.plot.dots) if table and table.plot and table.plot.dots else None,
         text_of=cells.text_of,
     )
 

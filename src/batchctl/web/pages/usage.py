@@ -28,8 +28,8 @@ async def show(request: PageRequest) -> Response:
     periods = _totals_by_period(groups, span)
     shown, later = request.page_of(groups, _PAGE_SIZE)
     charts = {
-        "CPU": Columns.of([(name, one.cpus_granted / HOUR, one.cpus_used / HOUR) for name, one in periods]),
-        "GPU": Columns.of([(name, one.gpus_granted / HOUR, one.gpus_used / HOUR) for name, one in periods]),
+        "CPU": Columns.from_periods([(name, one.cpus_granted / HOUR, one.cpus_used / HOUR) for name, one in periods]),
+        "GPU": Columns.from_periods([(name, one.gpus_granted / HOUR, one.gpus_used / HOUR) for name, one in periods]),
     }
     return request.render(
         "usage.html",
