@@ -112,7 +112,7 @@ def fields_of(protos, name):
 
 def servicer_of(name):
     native = re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower()
-    module = "compat.skypilot.service" if name == "JobsService" else f"api.{native}"
+    module = "compat.skypilot.service" if name == "JobsService" else f"api.services.{native}"
     return getattr(importlib.import_module(f"batchctl.{module}"), name)
 
 
