@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from batchctl.core.controllers import pipelines, service_capacity, service_requests
-from batchctl.core.inputs import execs, needed_services
+from batchctl.core.inputs import execs
 from batchctl.core.model.declared import NewService, Service
 from batchctl.core.model.events import ServiceEvent
 from batchctl.core.model.records import Failure, FailureKind, JobKind
@@ -131,7 +131,7 @@ class ServiceSimulation(Simulation):
             self.work_while(lambda: not self.is_quiet())
             for live in self.jobs_left():
                 if live.may_start_tasks and (awaited := live.awaited_service):
-                    is_up = awaited.record.is_up or needed_services.is_crowded_out(self.state, awaited)
+                    is_up = awaited.record.is_up or service_capacity.must_sleep(self.state, awaited)
                     assert is_up, "a job waits for a service that sleeps"
             for one in self.state.services:
                 if one.stays_up and one.may_sleep and not one.record.fallback:

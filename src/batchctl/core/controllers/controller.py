@@ -59,9 +59,7 @@ class Cancel(Struct, frozen=True):
     job_id: int
 
     def apply(self, state: State, now: float) -> None:
-        live = state.live[self.job_id]
-        if not live.job.is_stopping:
-            stop_job(state, live, None, now)
+        stop_job(state, state.live[self.job_id], None, now)
 
 
 class Fail(Struct, frozen=True):

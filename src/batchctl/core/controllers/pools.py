@@ -122,7 +122,7 @@ class FailJobsOfPool(Struct, frozen=True):
 
     def apply(self, state: State, now: float) -> None:
         for live in list(state.live.values()):
-            if live.job.policy.pool == self.pool and not live.job.is_stopping:
+            if live.job.policy.pool == self.pool:
                 stop_job(state, live, self.failure, now)
 
 

@@ -31,7 +31,7 @@ def _is_crowded_out(state: State, service: LiveService) -> bool:
 
 
 def is_deadlocked(state: State, service: LiveService) -> bool:
-    """Whether this service and the others that are awake on demand all crowd each other out, so service must sleep."""
+    """Whether this service and the others that are awake on demand all crowd each other out, so one must sleep."""
     return all(_is_crowded_out(state, other) for other in (service, *_awake_on_demand(state, service)))
 
 

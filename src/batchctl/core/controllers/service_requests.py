@@ -129,8 +129,7 @@ def on_remove(state: State, name: str, by: Principal, now: float) -> list[int]:
     service = _changeable(state, name, by)
     failure = Failure(FailureKind.SERVICE_DELETED, f"its service, {service.name}, was removed")
     for job_id in state.jobs_needing(service.name):
-        if not state.live[job_id].job.is_stopping:
-            stop_job(state, state.live[job_id], failure, now)
+        stop_job(state, state.live[job_id], failure, now)
     state.decision.events.append(ServiceEvent.about(service, ServiceEventType.REMOVED, "removed", now, by=state.by))
     RemoveService(service.name).apply(state, now)
     return [revision.job_id for revision in service.revisions]

@@ -79,6 +79,7 @@ def observe(state: State, now: float, may_start: bool) -> Iterator[tuple[Service
     changed = state.take_changes(JobKind.SERVICE)
     touched, state.services.changed = state.services.changed, {}
     for service in list(state.services):
+        state.update_index()  # What was done for the last service may have ended jobs that need this one too.
         record = service.record
         deadline = _deadline(record)
         is_due = deadline is not None and deadline <= now

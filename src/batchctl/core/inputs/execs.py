@@ -65,7 +65,7 @@ def check_may_attach(job: Job, by: Principal) -> None:
 
 def on_disconnect(state: State, job_id: int, has_terminal: bool, now: float) -> None:
     """Fails a job whose client has gone, before its task can mistake what it has read for the whole input."""
-    if (live := state.live.get(job_id)) and not live.job.is_stopping:
+    if live := state.live.get(job_id):
         message = "its terminal has gone" if has_terminal else "its client went away before the end of its input"
         stop_job(state, live, Failure(FailureKind.DISCONNECTED, message), now)
 

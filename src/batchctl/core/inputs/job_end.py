@@ -29,7 +29,10 @@ def stop_job(
     """Cancels the job's waiting tasks and stops those on nodes. It ends FAILED with a `failure`, or else CANCELLED.
 
     That holds even if a task turns out to have ended just before: the task keeps its own outcome, and the job does not.
+    A job that is already being stopped stays as it is, so the first stop decides how it ends.
     """
+    if live.job.is_stopping:
+        return
     for attempt in list(live.pending.values()):
         cancel_attempt(state, attempt, now)
     for slot in live.slots.values():

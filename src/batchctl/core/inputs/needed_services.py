@@ -32,7 +32,7 @@ def check(state: State, owner: Owned, policy: Policy, new: Sequence[Footprint] =
             raise unknown_service(name, "needs")
         if service.record.os_user != owner.os_user:
             problem = f"{service.record.title} belongs to {quoted(service.record.user)}, and serves only their jobs."
-            raise Forbidden(f"{problem} Create service of your own.", field="needs")
+            raise Forbidden(f"{problem} Create one of your own.", field="needs")
         footprints.append(footprint_of(state, service.record))
     if footprints and not fits_beside(state, owner.user, policy, footprints):
         raise too_large("needs", "the job", footprints)

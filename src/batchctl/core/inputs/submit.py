@@ -217,7 +217,7 @@ def on_abort_added(state: State, now: float) -> None:
     """Fails every unfinished job that came in by `on_add`."""
     failure = Failure(FailureKind.ABORTED, "failed on request, by FailAllInProgressJobs")
     for live in list(state.live.values()):
-        if live.job.queue_by is not None and not live.job.is_stopping:
+        if live.job.queue_by is not None:
             stop_job(state, live, failure, now)
 
 

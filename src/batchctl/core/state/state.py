@@ -212,12 +212,21 @@ class State:
     def index(self) -> JobIndex:
         """The index is updated when this is read, so do not keep it across a change to a job."""
         if self._changed:
-            self._update_index()
+            self.update_index()
         return self._index
 
     @property
     def queue(self) -> Queue:
         return self.index.queue
+
+    def update_index(self) -> None:
+        """Brings the index, and each service's lists of jobs, in line with the jobs that have changed."""
+        while self._changed:
+            _, live = self._changed.popitem()
+            self.changes_for(live.job)
+            if live.services or live.job.policy.membership:
+                self.services.note_job(live.job, live.services, is_active=bool(live.on_nodes) or live.may_start_tasks)
+            self._index.update(live)
 
     def live_job(self, job_id: int) -> Job | None:
         live = self.live.get(job_id)
@@ -273,13 +282,13 @@ class State:
         return self.pools[name]
 
     def jobs_needing(self, service: str) -> list[int]:
-        self._update_index()
+        self.update_index()
         return list(self.services.named(service).jobs)
 
     @property
     def has_changed_services(self) -> bool:
         """Whether a service or its jobs have changed since its controller last ran."""
-        self._update_index()
+        self.update_index()
         return bool(self.services.changed)
 
     def changes_for(self, job: Job) -> Changes | None:
@@ -292,7 +301,7 @@ class State:
 
     def take_changes(self, kind: JobKind) -> Mapping[str, Changes]:
         """By name, the entries of the objects whose record, jobs or nodes have changed since the last call."""
-        self._update_index()
+        self.update_index()
         return self._changes.pop(kind, {})
 
     def update_nodes(self) -> None:
@@ -358,14 +367,6 @@ class State:
             self.ended_with_follow_ups.append(job)
         if job.is_internal:
             self.decision.deleted.add(job.id)
-
-    def _update_index(self) -> None:
-        while self._changed:
-            _, live = self._changed.popitem()
-            self.changes_for(live.job)
-            if live.services or live.job.policy.membership:
-                self.services.note_job(live.job, live.services, is_active=bool(live.on_nodes) or live.may_start_tasks)
-            self._index.update(live)
 
     def _load(self, records: LiveRecords) -> None:
         self.update_nodes()
