@@ -181,7 +181,12 @@ def test_the_working_directory_travels_as_it_was(server, private):
     assert (
         server.log(job).split() == b"first ./.gitignore ./link ./run.sh ./sub/.gitignore ./sub/keep.log ./\xff".split()
     )
+    follower = server.submit("./run.sh", workdir=str(project), after=[{"job_id": job}], hold=True)
     assert server.output_of("./run.sh", workdir=str(project)) == "second\n"
+
+    (project / "run.sh").write_text("#!/bin/sh\necho third")  # A job that follows another sees what that one left.
+    server.cli("release", follower)
+    assert (server.outcome(follower), server.log(follower)) == ("SUCCEEDED", b"third\n")
 
 
 def test_a_snapshot_of_format_1_still_travels(server, private):
