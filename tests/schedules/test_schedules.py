@@ -181,6 +181,7 @@ def test_the_commands(server, name):
     assert "after a reboot" in made.stderr
     assert "@reboot" in made.stderr
     cli("schedule", "update", name, "--catch-up", "none", "--env", "A=1")
+    assert cli("schedule", "update", name, "--name", "x" * 2000, code=125).stderr.startswith("error: --name: ")
     job_id = int(cli("schedule", "trigger", name).stdout)
     server.wait(job_id)
     assert server.log(job_id) == b"--hello\n"

@@ -21,6 +21,7 @@ from batchctl.cli.display import formatting
 from batchctl.cli.display.output import local_time, print_json, print_listing, print_table, printable, report, say
 from batchctl.cli.submitting.sending import show_dry_run
 from batchctl.client import schedules
+from batchctl.client.errors import NotFound
 from batchctl.client.pipelines import Members
 from batchctl.client.wire.transports import run_blocking
 from batchctl.errors import UserError, with_field
@@ -64,7 +65,7 @@ def update(schedule: ScheduleName, rules: Rules, flags: JobFlags, as_json: Json 
         raise click.UsageError("say what to change, as with --cron, --every, -c or -f.")
     if flags.dependencies():
         raise click.UsageError(_NO_DEPENDENCIES)
-    with CommandClient() as client, _not_blaming_name_flag():
+    with CommandClient() as client, _not_blaming_name_flag(NotFound):
         if flags.file is None:
             changes = cast(JobOptions, flags.given)
             reply = run_blocking(schedules.change_job(client.connection, spec, flags.command, changes))
@@ -169,11 +170,11 @@ def preview(
 
 
 @contextmanager
-def _not_blaming_name_flag() -> Iterator[None]:
-    """The field `name` is the schedule's own. An error about it must not name --name, which is that of its jobs."""
+def _not_blaming_name_flag(kind: type[UserError] = UserError) -> Iterator[None]:
+    """An error of this kind in the field `name` is about the schedule's name, and not about --name, its jobs'."""
     try:
         yield
-    except UserError as error:
+    except kind as error:
         if error.field == "name":
             raise with_field(error, "") from None
         raise
