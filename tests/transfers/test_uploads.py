@@ -4,11 +4,12 @@ import asyncio
 import hashlib
 import os
 import shutil
+import stat
 
 import pytest
 
 import batchctl
-from batchctl import AsyncClient, Client, InvalidRequest, trees
+from batchctl import AsyncClient, Client, InvalidRequest, provenance, trees
 from batchctl.client import outputs
 from batchctl.client.wire.transports import iterate_blocking
 from harness.conditions import WAIT_TIMEOUT, until
@@ -157,6 +158,22 @@ def test_outputs_of_several_parts_come_back_and_count_for_skip_existing(laptop, 
     assert (os.readlink(here / "out/a.txt.d/l"), (here / "out/a.txt.d/big").stat().st_size) == ("big", 9_000_000)
     with pytest.raises(batchctl.NothingToDo):
         each_file(laptop, line, each_file="in/a.txt", skip_existing=True)
+
+
+def test_a_read_only_output_is_marked_while_its_owner_may_still_write_to_it(laptop, here, monkeypatch):
+    write_mark = provenance.write
+
+    def as_any_user_but_root(path, origin):
+        if not os.stat(path).st_mode & stat.S_IWUSR:
+            raise PermissionError
+        write_mark(path, origin)
+
+    monkeypatch.setattr(provenance, "write", as_any_user_but_root)
+    job = each_file(laptop, f'{UPPER}; chmod 444 "$BATCH_OUTPUT"', each_file="in/a.txt")
+    [saved] = job.download_outputs(follow=True)
+
+    assert not saved.stat().st_mode & stat.S_IWUSR
+    assert provenance.read(str(saved))
 
 
 def test_the_outputs_of_many_short_tasks_all_come_back(laptop, here):

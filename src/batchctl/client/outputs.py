@@ -130,8 +130,6 @@ class _Saver:
         with closing(Target(self._directory, path, replaces)) as target:
             try:
                 is_new = await self._write(output, target)
-                if is_new and output.task_output and not stat.S_ISLNK(output.mode):
-                    await self._offload(partial(self._mark, output, str(target.path)))
             except OSError as error:
                 problem = f"cannot save {quoted(str(target.path))}: {error.strerror}."
                 raise BatchctlError(f"{problem} Try `batchctl download {self._job.job_id} --outputs DIR`.") from error
@@ -143,6 +141,7 @@ class _Saver:
             return await self._offload(partial(target.link, from_wire(output.link_target)))
         if stat.S_ISDIR(output.mode):
             await self._offload(target.make_directory)
+            await self._offload(partial(self._mark, output, target.path))
             return True
         resumes = output.size > _SMALL and self._job.spec.store_outputs
         if not await self._offload(partial(target.begin, output.size, output.sha256, output.mode & 0o777, resumes)):
@@ -154,6 +153,8 @@ class _Saver:
             await self._offload(partial(self._append, target, [self._fetched[output.sha256]]))
         else:
             await self._fetch(output, target)
+        # Once it is finished it may be read-only, and then it cannot be marked.
+        await self._offload(partial(self._mark, output, target.unfinished_path))
         await self._offload(target.finish)
         self._files += 1
         self._report()
@@ -193,15 +194,15 @@ class _Saver:
         is_set_aside = real != root and real.is_relative_to(root)
         return (real / path).is_relative_to(root) and not is_set_aside and not provenance.read(str(real / path))
 
-    def _mark(self, output: pb.Output, place: str) -> None:
+    def _mark(self, output: pb.Output, place: Path) -> None:
         """Records which task made the file, so that a later job can tell it from the user's own and skip its input."""
         own = from_wire(output.task_output)
-        if provenance.is_supported(place):
+        if own and provenance.is_supported(str(place)):
             is_part = os.path.dirname(from_wire(output.path)) == os.path.dirname(own)
             parts = output.part_count if is_part else 0
             origin = Provenance(self._run, output.task_index, provenance.source_of(own), parts)
             with suppress(OSError):
-                provenance.write(place, origin)
+                provenance.write(str(place), origin)
 
     def _report(self) -> None:
         if self._on_progress:

@@ -42,6 +42,11 @@ class Target:
         self.keeps_beginning = False  # If the download does not finish, the temporary file stays for the next one.
         self._file: BufferedRandom | None = None
 
+    @property
+    def unfinished_path(self) -> Path:
+        """Where the file lies between `begin` and `finish`."""
+        return self.path.with_name(self._unfinished)
+
     def begin(self, size: int, sha256: str, mode: int, resumes: bool = False) -> bool:
         """Opens the temporary file, or returns False if the same content is there already. The umask applies."""
         # With `resumes` the temporary name follows from the content, so that a later download finds it.
