@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from batchctl import buckets
+from batchctl import buckets, units
 from batchctl.buckets import BucketError
 from batchctl.errors import Invalid, quoted
 from batchctl.inputs import Warn, each_file, outputs
@@ -52,25 +52,32 @@ def select(
         wanted = [path for path, name in zip(wanted, names, strict=True) if name not in done]
     if found.left_out:
         at_risk = outputs.replaceable(found.left_out, [outputs.below(found.root, path) for path in wanted])
-        _check_are_earlier_outputs(at_risk, output_dir, access)
+        if unmarked := _unmarked(at_risk, output_dir, access):
+            raise _could_replace(unmarked, output_dir, skip_existing=skip_existing)
     root = found.root if output_dir or buckets.is_url(pattern) else ""
     return Selection(wanted, root, len(found.paths) - len(wanted))
 
 
-def _check_are_earlier_outputs(paths: list[str], output_dir: str, access: "Access") -> None:
-    """A file in the output directory that matches the pattern may be the user's own, which no output may replace."""
-    if buckets.is_url(output_dir):
-        from batchctl.buckets.bucket import Buckets
-        from batchctl.inputs import each_object
+def _unmarked(paths: list[str], output_dir: str, access: "Access") -> list[str]:
+    """Those of the files below `output_dir` that no job has marked as its output, and that may be the user's own."""
+    if not buckets.is_url(output_dir):
+        return outputs.not_published(paths, output_dir)
+    from batchctl.buckets.bucket import Buckets
+    from batchctl.inputs import each_object
 
-        with _listing(output_dir):
-            foreign = each_object.not_stored_by_a_job(paths, output_dir, Buckets(access))
-    else:
-        foreign = outputs.not_published(paths, output_dir)
-    if foreign:
-        path = quoted(f"{output_dir}/{foreign[0]}")
-        problem = f"an output could replace {path}, which matches the pattern and is not marked as a job's output."
-        raise Invalid("", f"{problem} Move it away, or choose another `output_dir`.", mentions=["output_dir"])
+    with _listing(output_dir):
+        return each_object.not_stored_by_a_job(paths, output_dir, Buckets(access))
+
+
+def _could_replace(paths: list[str], output_dir: str, *, skip_existing: bool) -> Invalid:
+    """The files are often old outputs after all, as `cp -r`, git and many editors drop the mark."""
+    files = quoted(f"{output_dir}/{paths[0]}")
+    if len(paths) > 1:
+        files += f" and {units.count(len(paths) - 1, 'more file')}"
+    problem = f"outputs could replace {files}, which the pattern matches and no job has marked as its output."
+    fix = "delete them" if skip_existing else "delete them, or keep them with `skip_existing`"
+    advice = f"Old outputs lose that mark when they are copied: {fix}. For your own files, choose another `output_dir`."
+    return Invalid("", f"{problem} {advice}", mentions=["output_dir", "skip_existing"])
 
 
 def done_in(output_dir: str, names: list[str], command: str, access: "Access", warn: Warn) -> set[str]:
