@@ -58,7 +58,7 @@ class Retries:
                 submission = await self.submission_for(rerun, request_id, by)
                 submission = replace(submission, spec=amend(submission.spec))
                 self._submissions.admission.check(submission, by)
-                return await self._submissions.commit([submission], {}, by, self._create)
+                return await self._submissions.create_jobs([submission], {}, by, self._create)
 
     def lock(self, pipeline_or_job_id: int) -> asyncio.Lock:
         """Hold it from reading a job until its retry is committed, so that two retries cannot both be the first."""

@@ -63,9 +63,9 @@ class Submissions:
             if earlier_id is not None:
                 self.request_ids.check_is_repeat(submission, earlier_id)
                 return earlier_id
-            return await self.commit([submission], lists, by, create)
+            return await self.create_jobs([submission], lists, by, create)
 
-    async def commit(
+    async def create_jobs(
         self,
         submissions: Sequence[Submission],
         lists: Lists,
@@ -108,4 +108,4 @@ class Submissions:
             if earlier_id is not None:
                 self.request_ids.check_is_repeat(submission, earlier_id)
                 return
-            await self.commit([submission], {}, by, lambda state, prepared, now: create(state, prepared[0], now))
+            await self.create_jobs([submission], {}, by, lambda state, prepared, now: create(state, prepared[0], now))

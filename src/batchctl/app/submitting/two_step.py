@@ -40,7 +40,7 @@ class TwoStepJobs:
         """Returns the id of a new job, which has nothing to run until `queue` follows."""
         async with self._request_ids.lock(submission.request_id, submission.user) as earlier_id:
             if earlier_id is None:
-                return await self._submissions.commit([submission], {}, by, self._create)
+                return await self._submissions.create_jobs([submission], {}, by, self._create)
             # The annotations hold the whole request. The specs cannot be compared, since `queue` replaces the first.
             if self._job_cache.submission(earlier_id).annotations != submission.annotations:
                 raise self._request_ids.conflict(submission.request_id, earlier_id)

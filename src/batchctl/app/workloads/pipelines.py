@@ -61,7 +61,7 @@ class Pipelines:
             members.append(replace(submission, spec=spec, request_id=request_id if membership.position == 0 else None))
         async with self._request_ids.lock(request_id, members[0].user) as earlier_id:
             if earlier_id is None:
-                pipeline_id = await self._commit(members, services, lists, by)
+                pipeline_id = await self._create(members, services, lists, by)
             elif await self._is_repeat(members, earlier_id):
                 pipeline_id = earlier_id
             else:
@@ -99,14 +99,14 @@ class Pipelines:
             def create(state: State, prepared: Sequence[Submission], now: float) -> list[int]:
                 return pipelines.on_retry(state, prepared, self._commits.find, now)
 
-            return await self._submissions.commit(retries, {}, by, create)
+            return await self._submissions.create_jobs(retries, {}, by, create)
 
     def to_retry(self, view: PipelineView) -> list[JobRetry]:
         """The jobs that `retry` would run again. Raises WrongState if it would be refused."""
         own_ids = view.jobs.keys() | view.names_of_deleted.keys()
         return job_retries.plan_for_pipeline(view.pipeline, own_ids, self._retries.find_even_deleted)
 
-    async def _commit(
+    async def _create(
         self, members: list[Submission], services: Sequence[NewService], lists: Lists, by: Principal
     ) -> int:
         def create(state: State, prepared: Sequence[Submission], now: float) -> int:
@@ -115,7 +115,7 @@ class Pipelines:
             return pipelines.on_create(state, jobs, self._commits.find, now, own)
 
         submissions = [service.submission for service in services] + members
-        return await self._submissions.commit(submissions, lists, by, create)
+        return await self._submissions.create_jobs(submissions, lists, by, create)
 
     async def _is_repeat(self, members: list[Submission], pipeline_id: int) -> bool:
         """Whether the pipeline was made of these members. Those that have been deleted cannot be compared."""
