@@ -112,7 +112,7 @@ class Schedules:
 
         async with self._request_ids.lock(request_id, by.user) as earlier_id:
             if earlier_id is None:
-                await self._submissions.commit([first, *others], work.lists, by, create)
+                await self._submissions.create_jobs([first, *others], work.lists, by, create)
             elif not await self._is_repeat(rules, first, earlier_id):
                 raise self._request_ids.conflict(request_id, earlier_id)
 
@@ -190,7 +190,7 @@ class Schedules:
         def update(state: State, prepared: Sequence[Submission], now: float) -> None:
             schedules.on_update(state, rules, Templates.from_submissions(prepared, templates.service_rules), by, now)
 
-        await self._submissions.commit(templates.submissions, lists, by, update)
+        await self._submissions.create_jobs(templates.submissions, lists, by, update)
 
     async def _is_repeat(self, rules: ScheduleRules, first: Submission, template_id: int) -> bool:
         """Whether the request that made this template had the same rules and job. Pipelines are not compared."""
