@@ -89,7 +89,7 @@ class CommitLoop:
             await self._wait_for_inputs(last_count=len(requests))
             requests = []
             try:
-                if self._failure:  # of a `write`
+                if self._failure:  # A call of `write` has failed since the last commit, so recover first.
                     raise self._failure
                 decision = self._machine.decide(may_start=self.is_dispatching)
                 requests = self._machine.take_requests()
