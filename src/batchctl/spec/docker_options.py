@@ -1,15 +1,15 @@
-"""Parses a container's `options`, which are flags of `docker run`.
+"""Parses a container's `options` and `volumes`, which are written as for `docker run`.
 
 Flags that have an equivalent in a field or in the job's shape are parsed here, so that they work with every runtime.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 from msgspec import Struct, field
 
 from batchctl.errors import quoted
-from batchctl.spec.spec import BindMount
 
 Flag = tuple[str, str | None]
 
@@ -44,6 +44,31 @@ _REFUSED = {
 _GPU_DEVICE = re.compile(r"/dev/nvidia\d|nvidia\.com/gpu=")  # Never passed on, as it may be another task's GPU.
 _HOST_NAME = re.compile(r"[A-Za-z0-9][\w.-]*", re.ASCII)
 _PULLS = ("missing", "always", "never")
+_MOUNT_MODES = {"ro", "rw", "z", "Z", "cached", "delegated", "consistent"}  # The last three matter only on macOS.
+
+
+class BindMount(Struct, frozen=True):
+    """One of a container's `volumes`."""
+
+    source: str  # a path as the steps with no container see it, or a name for a directory that the task's steps share
+    target: str
+    read_only: bool
+    relabel: str  # for SELinux: z lets every container use it, and Z only this one
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads `SOURCE:TARGET:MODES`, as `docker run -v` does. Raises ValueError."""
+        parts = text.split(":")
+        if len(parts) == 1:  # With one path alone, Docker gives a new and empty directory.
+            source, target = text.replace("/", "_"), text
+        else:
+            source, target = parts[:2]
+        modes = set(parts[2].split(",")) if len(parts) > 2 else set()
+        is_target_valid = target.startswith("/") and target.strip("/")
+        if not source or not is_target_valid or len(parts) > 3 or modes - _MOUNT_MODES:
+            raise ValueError(f"{quoted(text)} is not a volume. Write it as PATH:/PATH_INSIDE, maybe with :ro.")
+        relabel = next((mode for mode in ("Z", "z") if mode in modes), "")
+        return cls(source, target, read_only="ro" in modes, relabel=relabel)
 
 
 class RunOptions(Struct):

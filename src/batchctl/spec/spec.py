@@ -21,7 +21,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl import units
-from batchctl.errors import quoted
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.sweeps import Sweep
 
@@ -34,7 +33,6 @@ CLOUD_BATCH_HOSTS_FILE = "/etc/cloudbatch-taskgroup-hosts"
 # The compressed chunks of a spec's `inputs` and `task_env`, by the hash that the spec has for each.
 Lists = Mapping[str, list[bytes]]
 
-_MOUNT_MODES = {"ro", "rw", "z", "Z", "cached", "delegated", "consistent"}  # The last three matter only on macOS.
 _SUMMARY_LENGTH = 200
 
 
@@ -342,30 +340,6 @@ class Volume(Struct, frozen=True):
     def is_remote(self) -> bool:
         """Whether the source is a URL, which the server's configuration maps to a place."""
         return "://" in self.source and not self.source.startswith("/")
-
-
-class BindMount(Struct, frozen=True):
-    """One of a container's `volumes`."""
-
-    source: str  # a path as the steps with no container see it, or a name for a directory that the task's steps share
-    target: str
-    read_only: bool
-    relabel: str  # for SELinux: z lets every container use it, and Z only this one
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Reads `SOURCE:TARGET:MODES`, as `docker run -v` does. Raises ValueError."""
-        parts = text.split(":")
-        if len(parts) == 1:  # With one path alone, Docker gives a new and empty directory.
-            source, target = text.replace("/", "_"), text
-        else:
-            source, target = parts[:2]
-        modes = set(parts[2].split(",")) if len(parts) > 2 else set()
-        is_target_valid = target.startswith("/") and target.strip("/")
-        if not source or not is_target_valid or len(parts) > 3 or modes - _MOUNT_MODES:
-            raise ValueError(f"{quoted(text)} is not a volume. Write it as PATH:/PATH_INSIDE, maybe with :ro.")
-        relabel = next((mode for mode in ("Z", "z") if mode in modes), "")
-        return cls(source, target, read_only="ro" in modes, relabel=relabel)
 
 
 class Condition(StrEnum):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from batchctl.errors import Invalid, quoted
 from batchctl.spec import checks, docker_options, limits
-from batchctl.spec.spec import BindMount, Container, Step, Volume
+from batchctl.spec.spec import Container, Step, Volume
 
 _WORD = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REGISTRY = r"(?:localhost|[A-Za-z0-9-]+(?:\.[A-Za-z0-9-]+)+|[A-Za-z0-9-]+(?=:)|\[[0-9a-fA-F:]+\])(?::\d+)?"
@@ -78,7 +78,7 @@ def check_container(field: str, container: Container, *, runs_a_script: bool, in
             checks.check_text(f"{field}.{name}", entry, limits.PATH_BYTES)
     for index, volume in enumerate(container.volumes):
         try:
-            BindMount.parse(volume)
+            docker_options.BindMount.parse(volume)
         except ValueError as error:
             raise Invalid(f"{field}.volumes[{index}]", str(error)) from None
     try:
