@@ -15,7 +15,8 @@ from batchctl.runner import launch_options
 from batchctl.runner.launch_options import Bind, NewVolume, SandboxPlan
 from batchctl.runner.protocol import Launch
 from batchctl.spec import docker_options
-from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE, MILLI, BindMount, Container, JobSpec, Step
+from batchctl.spec.docker_options import BindMount
+from batchctl.spec.spec import CLOUD_BATCH_HOSTS_FILE, MILLI, Container, JobSpec, Step
 
 _ACCOUNT_INSIDE = Account("root", "/root")
 
