@@ -21,13 +21,22 @@ JOB_ID = 1
 
 
 @contextmanager
-def beside_bare_stream(plan: Plan, size: int) -> Iterator[tuple[Server, grpc.Channel]]:
-    """A server with a log of that size, and a channel to a bare server of the same file."""
+def server_with_log(plan: Plan, size: int) -> Iterator[Server]:
     with serving_whole_logs(plan) as server:
         assert server.run(run=f"head -c {size} < <(yes {LINE})") == JOB_ID
-        with bare_grpc.serving(server.first_log(JOB_ID)) as address, channel_to(address) as bare:
-            yield server, bare
+        yield server
         server.first_log(JOB_ID).unlink()
+
+
+@contextmanager
+def beside_bare_stream(plan: Plan, size: int) -> Iterator[tuple[Server, grpc.Channel]]:
+    """A server with a log of that size, and a channel to a bare server of the same file."""
+    with (
+        server_with_log(plan, size) as server,
+        bare_grpc.serving(server.first_log(JOB_ID)) as address,
+        channel_to(address) as bare,
+    ):
+        yield server, bare
 
 
 def megabytes_a_second(channel: grpc.Channel, size: int) -> float:
