@@ -66,7 +66,7 @@ def pytest_itemcollected(item):
         item.add_marker("slow")
     # Tests that share a fixture of their file run in one worker, in order, so that the fixture is made only once.
     scopes = {definitions[-1].scope for definitions in item._fixtureinfo.name2fixturedefs.values()}
-    if "module" in scopes and not item.get_closest_marker("xdist_group"):
+    if "module" in scopes and not _group_of(item):
         item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
@@ -75,9 +75,19 @@ def pytest_runtest_setup(item):
     _exit_if_it_hangs(item)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_teardown(item):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
     _exit_if_it_hangs(item)
+    yield
+    # Ray and SeaweedFS use CPU even when idle, so a worker ends its session's fixtures after their last test.
+    ends_its_group = nextitem and _group_of(nextitem) != _group_of(item) and "PYTEST_XDIST_WORKER" in os.environ
+    if ends_its_group and _group_of(item) in ("one Ray", "one S3"):
+        item.session._setupstate.teardown_exact(None)
+
+
+def _group_of(item):
+    marker = item.get_closest_marker("xdist_group")
+    return marker and marker.args[0]
 
 
 def pytest_runtest_logfinish():

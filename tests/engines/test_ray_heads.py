@@ -10,6 +10,8 @@ from harness.clusters import RayCluster
 from harness.conditions import is_alive, pids_running, until
 from harness.server import cause_of, state_of
 
+pytestmark = pytest.mark.timeout(360)  # Starting a cluster takes many seconds of CPU, and one test starts two.
+
 DOWN = "Ray's head at 127.0.0.1:6379 is down (Connection refused)"
 FOR_ANOTHER_CLUSTER = {"RAY_AUTH_TOKEN": "another", "RAY_OVERRIDE_RESOURCES": '{"CPU": 0}'}
 

@@ -2,7 +2,6 @@
 
 import os
 import time
-from pathlib import Path
 
 WAIT_TIMEOUT = 60.0
 
@@ -18,13 +17,14 @@ def comes_true(condition):
     """The same, but it returns the last false value after the timeout."""
     start = time.monotonic()
     while not (value := condition()) and (waited := time.monotonic() - start) < WAIT_TIMEOUT:
-        time.sleep(min(max(waited / 20, 0.01), 0.2))  # A long wait must not take the CPU from what it waits for.
+        time.sleep(min(max(waited / 4, 0.01), 0.25))  # A long wait must not take the CPU from what it waits for.
     return value
 
 
 def proc_file(pid, name):
     try:
-        return Path(f"/proc/{pid}/{name}").read_bytes()
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read()
     except OSError:
         return b""
 
@@ -42,8 +42,9 @@ def counter(pid, file, name):
 
 def pids_running(*words):
     """The processes whose arguments hold all of `words`."""
-    pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-    return [pid for pid in pids if all(os.fsencode(word) in proc_file(pid, "cmdline") for word in words)]
+    wanted = [os.fsencode(word) for word in words]
+    lines = {int(name): proc_file(name, "cmdline") for name in os.listdir("/proc") if name.isdigit()}
+    return [pid for pid, line in lines.items() if line and all(word in line for word in wanted)]
 
 
 def stays_asleep(*pids):
