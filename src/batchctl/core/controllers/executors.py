@@ -12,7 +12,6 @@ from batchctl import units
 from batchctl.core.controllers import pools
 from batchctl.core.inputs import submit
 from batchctl.core.inputs.job_end import cancel_attempt, end_job_if_done, stop_job
-from batchctl.core.model.decision import Recall
 from batchctl.core.model.principal import Principal
 from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind, Job, StopReason
 from batchctl.core.model.transitions import TaskState
@@ -85,7 +84,7 @@ def on_cancel_unstarted(state: State, job: Job, indexes: Collection[int], now: f
             reason = attempt.stop_reason or StopReason.WITHDRAWN
             state.put_attempt(replace(attempt, stopped_at=now, stop_reason=reason))
             recalled.append(attempt.id)
-    state.decision.orders += map(Recall, reversed(recalled))  # Otherwise the recall of one could start the next.
+    state.decision.recall(recalled)
     return recalled
 
 

@@ -148,9 +148,17 @@ def on_create(
             check(state, submission, find, ahead=index, new_services=footprints)
             links = tuple(Dependency(0, condition) for _, condition in _membership_of(submission).after)
             job_checks.check_dependencies(replace(submission.spec.policy, after=links))
+    return create_checked(state, submissions, services, find, now)
+
+
+def create_checked(
+    state: State, submissions: Sequence[Submission], services: Sequence[NewService], find: FindJob, now: float
+) -> int:
+    """Creates the services and submits the jobs of a pipeline that has passed its checks. Returns its id."""
     pipeline_id = state.last_job_id + 1
-    service_requests.add_to_pipeline(state, services, policies, pipeline_id, now)
-    _submit_all(state, placed(submissions, pipeline_id), find, now)
+    service_requests.add_to_pipeline(state, services, [job.spec.policy for job in submissions], pipeline_id, now)
+    for submission in placed(submissions, pipeline_id):
+        submit_checked(state, submission, find, now)
     return pipeline_id
 
 
@@ -166,8 +174,7 @@ def on_retry(state: State, submissions: Sequence[Submission], find: FindJob, now
             problem = f"job {submission.retry_of} cannot run again: {error.problem}"
             raise Invalid(error.field, problem, mentions=error.mentions) from None
     ids = {_membership_of(job).position: job_id for job_id, job in enumerate(submissions, state.last_job_id + 1)}
-    _submit_all(state, [_linked(job, _membership_of(job), ids) for job in submissions], find, now)
-    return list(ids.values())
+    return [submit_checked(state, _linked(job, _membership_of(job), ids), find, now) for job in submissions]
 
 
 def placed(submissions: Sequence[Submission], pipeline_id: int) -> list[Submission]:
@@ -189,11 +196,6 @@ def _linked(submission: Submission, membership: PipelineMembership, ids: dict[in
     inside = (Dependency(ids[position], condition) for position, condition in membership.after if position in ids)
     policy = replace(policy, membership=membership, after=(*policy.after, *inside))
     return replace(submission, spec=replace(submission.spec, policy=policy))
-
-
-def _submit_all(state: State, submissions: Sequence[Submission], find: FindJob, now: float) -> None:
-    for submission in submissions:
-        submit_checked(state, submission, find, now)
 
 
 def _indexes_by_name(jobs: Sequence[Outline]) -> dict[str, int]:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from batchctl import cron, units
 from batchctl.core.controllers import pipelines
 from batchctl.core.controllers.controller import Action, Cancel, Controller, Submit, Update
-from batchctl.core.controllers.service_requests import add_to_pipeline, check_for_pipeline
+from batchctl.core.controllers.service_requests import check_for_pipeline
 from batchctl.core.inputs import submit
 from batchctl.core.model.decision import Alert
 from batchctl.core.model.declared import Fire, FireOutcome, NewService, Schedule
@@ -146,15 +146,14 @@ class RecordFire(Struct, frozen=True):
         state.decision.fires.append((self.schedule.id, fire))
 
 
-class AddServices(Struct, frozen=True):
-    """Makes the services of the pipeline whose jobs are submitted next. It is never refused, so check it first."""
+class SubmitPipeline(Struct, frozen=True):
+    """Makes a pipeline's services and jobs. It is never refused, so check it first."""
 
+    jobs: Sequence[Submission]
     services: Sequence[NewService]
-    jobs: Sequence[Policy]
-    pipeline_id: int
 
     def apply(self, state: State, now: float) -> None:
-        add_to_pipeline(state, self.services, self.jobs, self.pipeline_id, now)
+        pipelines.create_checked(state, self.jobs, self.services, state.live_job, now)
 
 
 def _observed(state: State, schedule: Schedule, now: float) -> Observed:
@@ -211,17 +210,15 @@ def _fire(schedule: Schedule, fire: Fire, overlap: Overlap, observed: Observed) 
     if observed.refusal:
         return _refused(schedule, fire, observed.refusal, observed)
 
-    first_id = observed.next_job_id
     jobs = [_for_fire(template, schedule, fire.time, overlap) for template in observed.templates.jobs]
     actions: list[Action] = []
     if overlap is Overlap.REPLACE:
         actions += [Cancel(job_id) for job_id in observed.to_replace]
-    if services := observed.templates.services:
-        actions.append(AddServices(services, [job.spec.policy for job in jobs], first_id))
     if jobs[0].spec.policy.membership:
-        jobs = pipelines.placed(jobs, first_id)
-    actions += [Submit(job) for job in jobs]
-    actions.append(RecordFire(schedule, replace(fire, first_job_id=first_id, job_count=len(jobs))))
+        actions.append(SubmitPipeline(jobs, observed.templates.services))
+    else:
+        actions += [Submit(job) for job in jobs]
+    actions.append(RecordFire(schedule, replace(fire, first_job_id=observed.next_job_id, job_count=len(jobs))))
     return actions
 
 

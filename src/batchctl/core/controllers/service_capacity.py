@@ -52,8 +52,7 @@ def lacks_capacity(state: State, service: Service, free: FreeCapacity) -> bool:
     if (scaling and (shape, 1) not in scaling.infeasible) or free.holds(shape, 1):
         return False
     capacity = free.copy()
-    for slot in slots:
-        capacity.give_back(slot.record.node, slot.record.gpus, slot.shape)
+    capacity.release(slots)
     return capacity.holds(shape, 1)
 
 

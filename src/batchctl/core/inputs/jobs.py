@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from batchctl.core.inputs.job_end import cancel_attempt, end_job_if_done, stop_job
-from batchctl.core.model.decision import Recall, Signal
+from batchctl.core.model.decision import Signal
 from batchctl.core.model.events import JobEventType
 from batchctl.core.model.principal import Principal, Role
 from batchctl.core.model.records import Attempt, AttemptId, Job, StopReason
@@ -41,9 +41,7 @@ def on_hold(state: State, job: Job, by: Principal, now: float) -> None:
         return  # Once a gang has its slots, all of its tasks start.
     for slot in live.slots.values():
         slot.is_sealed = True
-        for attempt in reversed(slot.attempts(live)):
-            if attempt.state is TaskState.ASSIGNED:
-                state.decision.orders.append(Recall(attempt.id))
+        state.decision.recall([attempt.id for attempt in slot.attempts(live) if attempt.state is TaskState.ASSIGNED])
 
 
 def has_unanswered_recalls(state: State, job_id: int) -> bool:

@@ -8,7 +8,7 @@ from batchctl.core.model.cluster import NOTHING, Cluster, Drain, Node
 from batchctl.core.model.decision import Recall, Stop
 from batchctl.core.model.records import StopReason
 from batchctl.core.scheduler.gpus import seal_slots_on_busy_gpus
-from batchctl.core.state.live import LiveSlot, earliest
+from batchctl.core.state.live import earliest
 from batchctl.core.state.state import State
 from batchctl.errors import NotFound, WrongState, quoted
 from batchctl.spec.spec import Shape
@@ -71,30 +71,21 @@ def on_undrain(state: State, name: str) -> None:
 def enforce_drains(state: State, now: float) -> None:
     """Recalls the attempts that have not started on draining nodes, and stops the others at the drain's deadline."""
     for name in state.drains.keys() & state.slots.by_node.keys():
+        is_due = state.drains[name].is_due(now)
         for slot in state.slots.by_node[name]:
             slot.is_sealed = True
-            if state.drains[name].is_due(now):
-                _stop_attempts(state, slot)
-            elif not slot.live.job.policy.is_gang:  # Recalling one task of a gang would make all of them start over.
-                _recall_attempts(state, slot)
+            if is_due and slot.drain_order is not Stop:
+                slot.drain_order = Stop
+                state.stop_slot(slot, StopReason.DRAINED)
+            # A gang is not recalled, as the return of one task would make all of them start over.
+            elif not is_due and slot.drain_order is not Recall and not slot.live.job.policy.is_gang:
+                slot.drain_order = Recall
+                state.decision.recall([attempt.id for attempt in slot.attempts()])
 
 
 def next_deadline(state: State, now: float) -> float | None:
     """The first deadline of a drain that is still to come."""
     return earliest([drain.deadline for drain in state.drains.values() if not drain.is_due(now)])
-
-
-def _stop_attempts(state: State, slot: LiveSlot) -> None:
-    if slot.drain_order is not Stop:
-        slot.drain_order = Stop
-        for attempt in reversed(slot.attempts()):
-            state.stop_attempt(attempt, StopReason.DRAINED)
-
-
-def _recall_attempts(state: State, slot: LiveSlot) -> None:
-    if slot.drain_order is not Recall:
-        slot.drain_order = Recall
-        state.decision.orders += [Recall(attempt.id) for attempt in reversed(slot.attempts())]
 
 
 def _named(state: State, name: str) -> Node:

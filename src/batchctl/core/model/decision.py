@@ -3,7 +3,7 @@
 A `Decision` has the records and events to commit together, and the orders for the engine that follow the commit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -83,6 +83,10 @@ class Decision(Struct):
         """The attempts of one task, or with None those of the whole job."""
         of_job = (attempt for attempt in self.attempts.values() if attempt.id.job_id == job_id)
         return [attempt for attempt in of_job if index in (None, attempt.id.task_index)]
+
+    def recall(self, attempt_ids: Sequence[AttemptId]) -> None:
+        """Recalls attempts that are in the order of their slot: the last first, or one recall could start the next."""
+        self.orders += [Recall(attempt_id) for attempt_id in reversed(attempt_ids)]
 
     @property
     def retried(self) -> dict[int, int]:

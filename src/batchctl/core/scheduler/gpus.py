@@ -34,9 +34,7 @@ def warnings(cluster: Cluster, policy: Policy) -> list[Invalid]:
     """Warns if a new job will not get the model of GPU that it prefers."""
     if (named := gpu_types.named(policy.shape.gpu_type)) == policy.shape.gpu_type:
         return []
-    ledger = Ledger({})
-    ledger.set_nodes(cluster.nodes, draining=())
-    if with_type_chosen(ledger, policy).shape.gpu_type:
+    if with_type_chosen(Ledger.of_idle_nodes(cluster.nodes), policy).shape.gpu_type:
         return []
     return [Invalid("resources.gpu_type", f"no node is known to have enough of {named}, so the job takes any model")]
 

@@ -16,7 +16,7 @@ from batchctl.core.model.events import TaskEventType
 from batchctl.core.model.records import Attempt, Job, StopReason
 from batchctl.core.model.transitions import TaskState
 from batchctl.core.scheduler import task_prefetch
-from batchctl.core.state.live import SHORT_DURATION, UNKNOWN_DURATION, LiveJob, LiveSlot, RecentJobs, Workload
+from batchctl.core.state.live import SHORT_DURATION, UNKNOWN_DURATION, LiveJob, LiveSlot, RecentJobs, Workload, earliest
 from batchctl.core.state.state import State
 
 # A slot in which no job has ended for this long returns its prefetched jobs. It must be above the time for which a
@@ -87,7 +87,7 @@ def close_all(state: State) -> None:
 
 def next_deadline(state: State) -> float | None:
     """When the first slot that holds prefetched jobs counts as stalled."""
-    return min((slot.active_at + _STALLED_AFTER for slot in state.slots.shared if len(slot.queue) > 1), default=None)
+    return earliest(slot.active_at + _STALLED_AFTER for slot in state.slots.shared if len(slot.queue) > 1)
 
 
 def prefetched_among(state: State, job_ids: Iterable[int]) -> list[int]:
@@ -128,7 +128,7 @@ def note_returned(state: State, live: LiveJob, attempt: Attempt) -> None:
 def _refill(state: State, workload: Workload, slots: Sequence[LiveSlot], now: float) -> None:
     """Deals jobs to the shortest slots, so that they start in about the order of the queue."""
     mean_duration = _mean_duration(state, workload, now)
-    if mean_duration > SHORT_DURATION:
+    if mean_duration > SHORT_DURATION or _next_job(state, workload) is None:
         return
     depth = task_prefetch.prefetch_depth(mean_duration, len(state.slots.shared))
     by_length = [(len(slot.queue), slot.record.number, slot) for slot in slots]

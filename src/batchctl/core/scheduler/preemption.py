@@ -66,7 +66,7 @@ class Preemption:
             return False
         if self._with_evictions is None or self._with_evictions[0] != priority:
             capacity = self._future.copy()
-            _release(capacity, (slot for slot in self._preemptible_slots() if _may_evict(slot, priority)))
+            capacity.release(slot for slot in self._preemptible_slots() if _may_evict(slot, priority))
             self._with_evictions = priority, capacity
         return self._with_evictions[1].holds(request.shape, request.slots)
 
@@ -94,8 +94,7 @@ class Preemption:
         for slot in chain.from_iterable(victim.slots for victim in plan.victims):
             slot.is_sealed = True
             self._state.ledger.note_evicted(slot)
-            for attempt in reversed(slot.attempts()):  # So that stopping one does not start the next.
-                self._state.stop_attempt(attempt, StopReason.PREEMPTED, by=job.title)
+            self._state.stop_slot(slot, StopReason.PREEMPTED, by=job.title)
         self._future = plan.future
         for resource, amount in amounts(policy.shape).items():
             self._promised[job.user][resource] += amount * len(plan.places)
@@ -109,7 +108,7 @@ class Preemption:
         capacity = self._state.ledger.free.copy()
         nodes = {slot.record.node for slot in self._preemptible_slots()}
         slots = chain.from_iterable(self._state.slots.by_node[node] for node in nodes)
-        _release(capacity, (slot for slot in slots if slot.is_being_stopped and not slot.record.worker))
+        capacity.release(slot for slot in slots if slot.is_being_stopped and not slot.record.worker)
         return capacity
 
     def _preemptible_slots(self) -> Iterator[LiveSlot]:
@@ -155,9 +154,9 @@ class _Plan:
             return
         for victim in sorted(self.victims, key=_own_cost, reverse=True):
             capacity = self.future.copy({slot.record.node for slot in victim.slots} & self.future.nodes.keys())
-            _occupy(capacity, victim.slots)
+            capacity.occupy(victim.slots)
             if not any(self._is_overdrawn(capacity, node) for node in capacity.nodes):
-                _occupy(self.future, victim.slots)
+                self.future.occupy(victim.slots)
                 self.victims.remove(victim)
 
     def _is_usable(self, node: str) -> bool:
@@ -176,7 +175,7 @@ class _Plan:
     def _take(self, node: str, victims: Sequence[_Victim]) -> set[str]:
         """Evicts the victims, in the plan, for one more place on the node. Returns the nodes on which they were."""
         slots = [slot for victim in victims for slot in victim.slots]
-        _release(self.future, slots)
+        self.future.release(slots)
         self.victims += victims
         self._evicted.update(slots)
         self.places.append(self.future.take_place(node, self._shape))
@@ -188,7 +187,7 @@ class _Plan:
 
         def after(victims: Iterable[_Victim]) -> FreeCapacity:
             capacity = self.future.copy([node])
-            _release(capacity, chain.from_iterable(victim.slots for victim in victims))
+            capacity.release(slot for victim in victims for slot in victim.slots)
             return self._less_reserved(capacity, node)
 
         if not (lacking := after(()).lacking(node, self._shape)):
@@ -234,16 +233,6 @@ def _slots_wanted(live: LiveJob) -> int:
 def _may_evict(slot: LiveSlot, priority: int) -> bool:
     policy = slot.live.job.policy
     return policy.preemptible and policy.priority < priority and not slot.is_being_stopped
-
-
-def _release(capacity: FreeCapacity, slots: Iterable[LiveSlot]) -> None:
-    for slot in slots:
-        capacity.give_back(slot.record.node, slot.record.gpus, slot.shape)
-
-
-def _occupy(capacity: FreeCapacity, slots: Iterable[LiveSlot]) -> None:
-    for slot in slots:
-        capacity.take(slot.record.node, slot.record.gpus, slot.shape)
 
 
 def _own_cost(victim: _Victim) -> _Cost:

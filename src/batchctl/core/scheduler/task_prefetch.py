@@ -6,7 +6,6 @@ The attempts are recalled for a job of higher priority, or when a user's limit o
 lowered below what is held.
 """
 
-from batchctl.core.model.decision import Recall
 from batchctl.core.model.records import Job, Slot
 from batchctl.core.scheduler.dispatch import assign, scheduling
 from batchctl.core.state.capacity import amounts
@@ -53,8 +52,7 @@ def recall(state: State, live: LiveJob) -> None:
         if not slot.is_sealed:
             slot.is_sealed = True
             _, *waiting = slot.queue
-            # Last first, or the recall of one attempt could start the next.
-            state.decision.orders += [Recall(attempt_id) for attempt_id in reversed(waiting)]
+            state.decision.recall(waiting)
 
 
 def note_returned(live: LiveJob, slot: Slot) -> None:

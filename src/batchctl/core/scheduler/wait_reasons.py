@@ -2,20 +2,19 @@
 
 import math
 import shlex
-from collections.abc import Iterable
 from enum import StrEnum, auto
 from itertools import islice
 
 from msgspec import Struct
 
 from batchctl import units
-from batchctl.core.model.cluster import Cluster, Node, Scaling
+from batchctl.core.model.cluster import Cluster, Scaling
 from batchctl.core.model.declared import Service
 from batchctl.core.model.records import Job, StopReason
 from batchctl.core.model.transitions import JobState
 from batchctl.core.scheduler import gpus
 from batchctl.core.state.capacity import CPUS, MEMORY, Resource, amounts, gang_places
-from batchctl.core.state.ledger import Ledger, Unsatisfiable
+from batchctl.core.state.ledger import Ledger
 from batchctl.core.state.live import LiveJob
 from batchctl.core.state.reservations import Reservation
 from batchctl.core.state.state import State
@@ -85,14 +84,11 @@ def warnings(cluster: Cluster, policy: Policy) -> list[str]:
         return []
     living = {name: node for name, node in cluster.nodes.items() if node.capacity.cpu_milli and not node.is_dead}
     # All nodes of a large cluster are checked only if the job does not fit the first few.
-    problem = _exceeds(islice(living.items(), policy.min_slots), policy) and _exceeds(living.items(), policy)
+    first_few = dict(islice(living.items(), policy.min_slots))
+    if not Ledger.of_idle_nodes(first_few).exceeds_nodes(policy):
+        return []
+    problem = Ledger.of_idle_nodes(living).exceeds_nodes(policy)
     return [f"{problem.field}: job {problem.need}. It waits until other nodes join."] if problem else []
-
-
-def _exceeds(nodes: Iterable[tuple[str, Node]], policy: Policy) -> Unsatisfiable | None:
-    ledger = Ledger({})
-    ledger.set_nodes(dict(nodes), draining=())
-    return ledger.exceeds_nodes(policy)
 
 
 def _reason_in_stop(state: State, live: LiveJob) -> WaitReason | None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchctl.core.model.cluster import Gpu, Node
+from batchctl.core.state.live import LiveSlot
 from batchctl.spec import gpu_types
 from batchctl.spec.spec import MILLI, Placement, Policy, Shape
 
@@ -219,7 +220,7 @@ class FreeCapacity:
 
     def holds(self, shape: Shape, slots: int, max_per_node: int | None = None) -> bool:
         """Whether that many slots fit at once."""
-        if self.named_shortfall(shape, slots):
+        if shape.named and self.named_shortfall(shape, slots):
             return False
         for node in self.open_to(shape):
             if fitting := self.nodes[node].slots_fitting(shape):
@@ -241,8 +242,13 @@ class FreeCapacity:
         self.take(node, gpus, shape)
         return Place(node, gpus)
 
-    def give_back(self, node: str, gpus: tuple[str, ...], shape: Shape) -> None:
-        self.take(node, gpus, shape, times=-1)
+    def occupy(self, slots: Iterable[LiveSlot]) -> None:
+        for slot in slots:
+            self.take(slot.record.node, slot.record.gpus, slot.shape)
+
+    def release(self, slots: Iterable[LiveSlot]) -> None:
+        for slot in slots:
+            self.take(slot.record.node, slot.record.gpus, slot.shape, times=-1)
 
     def withhold(self, node: str, withheld: Amounts, shape: Shape) -> None:
         """Sets these amounts aside for a job of this shape. If too few GPUs are free, all of its type are set aside."""

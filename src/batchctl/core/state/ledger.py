@@ -52,6 +52,13 @@ class Ledger:
         self._feasible: dict[Shape, list[str]] = {}
         self._likeliest: dict[Shape, list[str]] = {}  # Cached, because a listing asks once for every waiting job.
 
+    @classmethod
+    def of_idle_nodes(cls, nodes: Mapping[str, Node]) -> "Ledger":
+        """A ledger with no slots, for asking what could ever fit these nodes."""
+        ledger = cls({})
+        ledger.set_nodes(nodes, draining=())
+        return ledger
+
     def set_nodes(self, nodes: Mapping[str, Node], draining: Collection[str]) -> tuple[list[str], bool]:
         """Returns the nodes that have changed, and whether the layout has: which nodes there are, their size or drain.
 
@@ -112,7 +119,7 @@ class Ledger:
         """From now on, no job reserves capacity while it waits for this slot."""
         slot.is_long_running = slot.is_sealed = True
         self._long_running.setdefault(slot.record.node, {})[slot] = now
-        self.reservable.take(slot.record.node, slot.record.gpus, slot.shape)
+        self.reservable.occupy([slot])
 
     def note_evicted(self, slot: LiveSlot) -> None:
         """Keeps the end of an evicted slot from clearing the long-running marks of the others on its node.
@@ -216,13 +223,15 @@ class Ledger:
         """Why the job would not fit the present nodes even if they were idle. None if it would."""
         if not self.feasible_nodes(policy.shape):
             return self._exceeds_each_node(policy.shape)
+        if not policy.is_gang:
+            return None
         on_nodes = replace(policy.shape, named=())
-        if policy.is_gang and not self.idle.holds(on_nodes, policy.task_count, policy.max_per_node):
-            most = len(gang_places(self.idle, replace(policy, shape=on_nodes)))
-            need = f"needs capacity for {policy.task_count:,} {noun} at once, but at most {most:,} fit"
-            remedy = "Make the gang smaller, or ask for less for each task, as with `cpus`."
-            return Unsatisfiable("gang", need, remedy, mentions=["cpus"])
-        return None
+        if self.idle.holds(on_nodes, policy.task_count, policy.max_per_node):
+            return None
+        most = len(gang_places(self.idle, replace(policy, shape=on_nodes)))
+        need = f"needs capacity for {policy.task_count:,} {noun} at once, but at most {most:,} fit"
+        remedy = "Make the gang smaller, or ask for less for each task, as with `cpus`."
+        return Unsatisfiable("gang", need, remedy, mentions=["cpus"])
 
     def _exceeds_named(self, policy: Policy) -> Unsatisfiable | None:
         for name, each in policy.shape.named:
@@ -277,7 +286,7 @@ class Ledger:
         if marked.pop(slot) < next(iter(marked.values()), math.inf):
             for other in self._long_running.pop(node):
                 other.is_long_running = False
-                self.reservable.give_back(node, other.record.gpus, other.shape)
+                self.reservable.release([other])
 
     def _recount(self, name: str, is_draining: bool) -> None:
         """Works out afresh what is free on a node, from what it offers and the slots on it."""

@@ -125,11 +125,12 @@ class Limits:
         limit, policy = self.for_user(user), spec.policy
         priority = policy.priority if limit.priority is None else min(policy.priority, limit.priority)
 
+        time_limit = spec.time_limit
         timeout = None
         if not (spec.timeout or is_replica):
-            default = self._default_timeout if spec.time_limit is None else None
-            timeout = earliest((limit.timeout, default))
-        time_limit = replace(spec, timeout=timeout).time_limit if timeout else spec.time_limit
+            timeout = earliest((limit.timeout, self._default_timeout if time_limit is None else None))
+        if timeout:
+            time_limit = replace(spec, timeout=timeout).time_limit
 
         has_memory_limit = policy.pool or (policy.shape.memory and not spec.soft_memory)
         memory = None if has_memory_limit else limit.memory

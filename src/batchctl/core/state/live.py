@@ -27,7 +27,11 @@ Workload = tuple[str, str | None, Shape]  # a user, their OS user, and what each
 
 def earliest(times: Iterable[float | None]) -> float | None:
     """The first of the times that are set, if any is."""
-    return min(filter(None, times), default=None)
+    first = None
+    for time in times:
+        if time and (first is None or time < first):
+            first = time
+    return first
 
 
 class RecentJobs(Struct, frozen=True):

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from batchctl.core.state.capacity import CPUS, GPUS, Amounts, FreeCapacity, Resource, amounts, gang_places
 from batchctl.core.state.ledger import Ledger
-from batchctl.core.state.live import LiveJob, LiveSlot
+from batchctl.core.state.live import LiveJob, LiveSlot, earliest
 from batchctl.core.state.subqueues import SlotRequest
 from batchctl.spec.spec import MILLI
 
@@ -128,7 +128,7 @@ class Reservation:
             ends = {slot: slot.ends_by(self._now) or without_limit for slot in self._blockers(node, lacking)}
             free = self._ledger.free.copy([node])
             for slot in sorted(ends, key=ends.__getitem__):
-                free.give_back(slot.record.node, slot.record.gpus, slot.shape)
+                free.release([slot])
                 if lacking not in self.shortfall(free, node):
                     start = max(start, ends[slot])
                     break
@@ -143,7 +143,6 @@ class Reservations:
     def __init__(self, ledger: Ledger, timeout: float, now: float, previous: "Reservations | None" = None) -> None:
         """`previous` is from the last dispatch. Its timers and choices of nodes carry over."""
         self.made: list[Reservation] = []
-        self.available = ledger.free.copy()  # free, and not reserved
         self._ledger = ledger
         self._timeout = timeout
         self._now = now
@@ -163,9 +162,14 @@ class Reservations:
         """The empty reservations of the next dispatch."""
         return Reservations(self._ledger, self._timeout, now, self)
 
+    @cached_property
+    def available(self) -> FreeCapacity:
+        """What is free and not reserved. A dispatch reads it before it starts a task, and then takes from it."""
+        return self._ledger.free.copy()
+
     @property
     def next_timeout(self) -> float | None:
-        return min((made.times_out_at for made in self.made if self._now < made.times_out_at < math.inf), default=None)
+        return earliest(made.times_out_at for made in self.made if self._now < made.times_out_at < math.inf)
 
     def note_started(self, live: LiveJob, node: str) -> None:
         """Resets the job's timeouts, and forgets the nodes that it had reserved if it has started on one of them."""
@@ -341,8 +345,8 @@ class Reservations:
             live.first_timeout_at = self._now
         elif any(slot.assigned_at >= live.first_timeout_at for slot in slots):
             live.times_overtaken += 1
+        self._uncontested.occupy(slots)
         for slot in slots:
-            self._uncontested.take(slot.record.node, slot.record.gpus, slot.shape)
             self._ledger.mark_long_running(slot, self._now)
 
     def _add(self, reservation: Reservation) -> None:

@@ -166,6 +166,11 @@ class State:
         self.put_attempt(attempt if attempt.stop_reason else replace(attempt, stop_reason=reason, stopped_by=by))
         self.decision.orders.append(Stop(attempt.id))
 
+    def stop_slot(self, slot: LiveSlot, reason: StopReason, by: str | None = None) -> None:
+        """Stops all attempts in the slot: the last first, or the stop of one would start the next."""
+        for attempt in reversed(slot.attempts()):
+            self.stop_attempt(attempt, reason, by)
+
     def emit_job_event(self, kind: JobEventType, job: Job, now: float, message: str = "") -> None:
         if job.kind is _BATCH:
             self.decision.events.append(JobEvent.about(job, kind, now, message, self.by))
@@ -223,7 +228,7 @@ class State:
         """Brings the index, and each service's lists of jobs, in line with the jobs that have changed."""
         while self._changed:
             _, live = self._changed.popitem()
-            self.changes_for(live.job)
+            self.changes_for(live.job)  # Even an empty entry makes the pool's or the service's controller run.
             if live.services or live.job.policy.membership:
                 self.services.note_job(live.job, live.services, is_active=bool(live.on_nodes) or live.may_start_tasks)
             self._index.update(live)
