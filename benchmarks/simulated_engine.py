@@ -54,7 +54,7 @@ class SimulatedEngine:
         for _ in range(min(_ENDS_A_COMMIT, len(self._may_end)) if self.is_ending else 0):
             key = self._may_end.pop(self._chance.randrange(len(self._may_end)))
             slots = self._slots[key[1].node]
-            self._listener.on_report(Ended(slots[key].pop(0), self._task_seconds, exit_code=0))
+            self._listener.on_report(Ended(slots[key].pop(0), self._task_seconds, exit_code=0, log_size=0))
             self.ended += 1
             if slots[key]:
                 self._listener.on_report(Started(slots[key][0], 0, pid=None))
