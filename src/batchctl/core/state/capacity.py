@@ -105,7 +105,8 @@ class NodeFree(Struct, frozen=True):
 
     def usable_gpu_milli(self, shape: Shape) -> int:
         """The free GPUs that tasks of this shape could use, without the remainders that are too small for one."""
-        return min(shape.gpu_milli, MILLI) * sum(self._tasks_fitting_on(gpu, shape) for gpu in self.gpu_milli)
+        tasks = sum(self._tasks_fitting_on(gpu, shape) for gpu, free in self.gpu_milli.items() if free > 0)
+        return tasks * min(shape.gpu_milli, MILLI)
 
     def gpus_for(self, shape: Shape) -> tuple[str, ...]:
         """Chooses the GPUs for one slot, or none if too few are free. A fraction goes to the fullest GPU that fits."""

@@ -191,10 +191,11 @@ class Ledger:
         if shape not in self._likeliest:
             if len(self._likeliest) >= _SHAPES_CACHED:
                 self._likeliest.clear()
-            self._likeliest[shape] = sorted(
-                (node for node in self.feasible_nodes(shape) if not free[node].is_draining),
-                key=lambda node: (len(free[node].shortfall(shape)), -free[node].cpu_milli),
-            )
+            nodes = [node for node in self.feasible_nodes(shape) if not free[node].is_draining]
+            nodes.sort(key=lambda node: -free[node].cpu_milli)
+            if shape.memory or shape.gpu_milli:  # Otherwise the nodes that lack nothing are first already.
+                nodes.sort(key=lambda node: len(free[node].shortfall(shape)))
+            self._likeliest[shape] = nodes
         return next(filter(live.may_use, self._likeliest[shape]), None)
 
     def sized(self, policy: Policy) -> Policy:
