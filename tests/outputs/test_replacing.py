@@ -122,3 +122,16 @@ def test_a_users_file_in_an_output_directory_below_the_inputs_is_not_replaced(ru
         (tmp_path / "in/edited/a.jpg").unlink()
         for _ in range(2):  # A job's own output may be replaced.
             assert counts_of(run(line, **options)) == {"total": 1, "succeeded": 1}
+
+
+def test_copied_outputs_are_counted_and_each_fix_that_the_error_names_works(run, make, tmp_path):
+    line, options = 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', {"each_file": "**/*.txt", "output_dir": "out"}
+    make("a.txt", "b.txt", "c.txt", "out/a.txt", "out/b.txt")
+    with pytest.raises(
+        InvalidRequest, match=r"a\.txt' and 1 more file, .*delete them, or keep them with `skip_existing`"
+    ):
+        run(line, **options)
+    assert counts_of(run(line, skip_existing=True, **options)) == {"total": 1, "succeeded": 1}
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / "out" / name).unlink()
+    assert counts_of(run(line, **options)) == {"total": 3, "succeeded": 3}
