@@ -4,6 +4,7 @@ An error is an `Invalid` with no field, which the caller knows. A warning goes t
 """
 
 import errno
+import os
 from collections.abc import Callable
 
 from batchctl import units
@@ -11,6 +12,11 @@ from batchctl.errors import Invalid
 from batchctl.spec.limits import LIST_BYTES, MOST_TASKS
 
 Warn = Callable[[str], None]
+
+
+def normalized(path: str) -> str:
+    """Normalizes an absolute path. Links are resolved only where `..` requires it."""
+    return os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.normpath(path)
 
 
 def raise_if_shortage(error: OSError) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from batchctl import patterns, provenance
 from batchctl.errors import Invalid, quoted
-from batchctl.inputs import Warn, raise_if_shortage, too_many_tasks
+from batchctl.inputs import Warn, normalized, raise_if_shortage, too_many_tasks
 from batchctl.spec.limits import MOST_TASKS
 
 _MOST_WARNINGS = 10
@@ -56,11 +56,6 @@ def find(pattern: str, cwd: str, output_dir: str, warn: Warn, *, may_be_none: bo
         raise Invalid("", f"no file matches {quoted(pattern)}. {_advice(pattern, cwd, root)}")
     warn_of(walk.skipped, warn)
     return Files(root, sorted(paths), sorted(walk.left_out))
-
-
-def normalized(path: str) -> str:
-    """Of an absolute path. Links are resolved only where `..` requires it."""
-    return os.path.realpath(path) if os.pardir in path.split(os.sep) else os.path.normpath(path)
 
 
 def _is_directory(pattern: str, cwd: str) -> bool:

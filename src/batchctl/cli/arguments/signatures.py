@@ -9,7 +9,6 @@ Typer does the same, but loads Pydantic for it, which takes about as long as a w
 
 import inspect
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple, get_args, get_origin
@@ -125,6 +124,8 @@ def _are_matches(words: list[str], *, is_pattern: bool) -> bool:
     """Whether the first two words look like the matches of one glob, and not like a path and then a program."""
     if len(words) < 2 or words[1].startswith("-") or not all(map(os.path.lexists, words[:2])):
         return False
+    import shutil  # Slow to load.
+
     first, second = words[:2]
     if (suffix := os.path.splitext(first)[1]) and second.endswith(suffix):
         return True

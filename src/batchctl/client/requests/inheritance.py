@@ -12,7 +12,7 @@ from batchctl.client.errors import InvalidRequest
 from batchctl.client.wire import autostart
 from batchctl.client.wire.connection import Connection
 from batchctl.home import Home
-from batchctl.inputs.each_file import normalized
+from batchctl.inputs import normalized
 from batchctl.v1.spec_pb2 import Inheritance
 from batchctl.wire_text import to_wire
 

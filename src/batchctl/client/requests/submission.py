@@ -1,6 +1,5 @@
 """Builds the request that creates a job. It needs no server, so bad input does not start one."""
 
-import difflib
 import os
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,7 +11,6 @@ from batchctl import buckets, patterns
 from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
 from batchctl.client.requests import inheritance, lists, paths, specs, sweeps
-from batchctl.inputs import each_line, outputs, selection
 from batchctl.spec.options import FIELDS, INPUT_SOURCES, WHAT_RUNS, JobOptions, RetryOptions, Text
 from batchctl.v1 import job_service_pb2 as pb
 from batchctl.v1.spec_pb2 import Inheritance, JobSpec
@@ -114,6 +112,8 @@ def job_options_in(options: Mapping[str, Any]) -> JobOptions:
 def check_names(given: Iterable[str], known: Collection[str]) -> None:
     for name in given:
         if name not in known:
+            import difflib
+
             advice = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, n=1))
             raise TypeError(f"there is no option {name!r}.{advice}")
 
@@ -151,6 +151,8 @@ def _lists(spec: JobSpec, options: JobOptions, *, is_listed_later: bool) -> tupl
         messages, skipped = _inputs(spec, options, skip_existing=skip_existing and not is_sweep)
     output_dir = from_wire(spec.output_dir)
     if messages and os.path.isabs(output_dir):
+        from batchctl.inputs import outputs  # Slow to load, and most jobs have no inputs.
+
         listed = (from_wire(one) for message in messages for one in message.inputs)
         with values.converting(""):
             outputs.check_inputs_are_safe(listed, from_wire(spec.input_root), output_dir, from_wire(spec.workdir))
@@ -172,6 +174,8 @@ def _inputs(spec: JobSpec, options: JobOptions, *, skip_existing: bool) -> tuple
         inputs = list(map(from_wire, spec.inputs))
     spec.ClearField("inputs")
     if (glob := options.get("each_file")) is not None:
+        from batchctl.inputs import selection  # Slow to load.
+
         spec.each_file = ""
         spec.skip_existing = False
         output_dir = "" if options.get("output_dir") is None else from_wire(spec.output_dir)
@@ -186,6 +190,8 @@ def _inputs(spec: JobSpec, options: JobOptions, *, skip_existing: bool) -> tuple
                 raise NothingToDo(f"nothing to do: every input has its output in {output_dir}.")
             return lists.pack_inputs(found.inputs), found.skipped
     if (path := options.get("each_line")) is not None:
+        from batchctl.inputs import each_line  # Slow to load.
+
         spec.each_line = ""
         with values.converting("each_line"):
             return lists.pack_inputs(each_line.read_lines(path)), 0

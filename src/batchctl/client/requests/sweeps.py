@@ -10,7 +10,6 @@ from batchctl.client import logger, values
 from batchctl.client.errors import InvalidRequest, NothingToDo
 from batchctl.client.requests import lists, paths
 from batchctl.errors import quoted
-from batchctl.inputs import outputs, selection
 from batchctl.spec import limits, parameters
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.options import Path, Text
@@ -63,6 +62,8 @@ def _collecting_columns(rows: Iterable[Mapping[str, Text]], names: dict[str, Non
 
 def skip_existing(spec: JobSpec, messages: list[CreateLargeJobRequest], command: str) -> int:
     """Sets `task_indexes` to the points that have no output yet. Returns how many it has left out."""
+    from batchctl.inputs import selection  # Slow to load.
+
     names, output_dir = _output_names(spec, messages), from_wire(spec.output_dir)
     done = selection.done_in(output_dir, names, command, paths.bucket_access(spec), partial(logger.warning, "%s"))
     wanted = IndexSet.parse(spec.task_indexes or f"0-{len(names) - 1}")
@@ -82,6 +83,7 @@ def _output_names(spec: JobSpec, messages: list[CreateLargeJobRequest]) -> list[
     """The path of each task's output, below the output directory."""
     from msgspec.structs import replace  # These are slow to load.
 
+    from batchctl.inputs import outputs
     from batchctl.spec import sweep_checks
     from batchctl.spec.wire.sweeps import sweep_from
 
