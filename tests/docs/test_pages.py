@@ -74,7 +74,7 @@ def test_the_links_of_the_readme_lead_somewhere():
     """MkDocs checks those of all other pages."""
     links = re.findall(r"\]\((?!https?:)([^)]+)\)", manual.prose("README.md"))
     assert links
-    assert [link for link in links if not (ROOT / link).exists()] == []
+    assert [link for link in links if not (ROOT / link.partition("#")[0]).exists()] == []
 
 
 def test_commands_that_are_only_quoted_exist_with_their_options():
