@@ -30,6 +30,8 @@ make_venv() {
     }
 }
 
+export UV_SYSTEM_CERTS=1 # Trust the machine's certificates, as pip does.
+
 # uv is many times faster than pip. pip steps in where only it knows the way to the packages, as with a mirror in pip.conf.
 install() {
     "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "$@" ||
@@ -43,7 +45,7 @@ wanted="$root $(cksum <"$root/pyproject.toml")"
 if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "Setting up $venv ..." >&2
     make_venv >&2
-    "$venv/bin/python" -m pip install --quiet --only-binary :all: uv >&2
+    "$venv/bin/python" -m pip install --quiet --only-binary :all: uv==0.14.0 >&2
     install --editable "$root" --compile >&2
     "$venv/bin/python" -m compileall -q -j0 "$root/src" >&2
     install --editable "$root[test,lint]" >&2
