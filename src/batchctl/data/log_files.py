@@ -71,8 +71,10 @@ class Piece(NamedTuple):
 
 def size(log: str) -> int:
     """How much the task has written, whether or not it was kept."""
-    with _opened(log) as fd:
-        stored = 0 if fd is None else os.fstat(fd).st_size
+    stored = 0
+    if os.access(log, os.F_OK, follow_symlinks=False):  # Most logs have no file, and this is quick.
+        with _opened(log) as fd:
+            stored = 0 if fd is None else os.fstat(fd).st_size
     return max([stored, *(end for _, end in gaps(log))])
 
 
