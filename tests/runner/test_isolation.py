@@ -42,17 +42,20 @@ if "batchctl.runner" in sys.orig_argv:
     wrap(Attempt, "__init__"), wrap(Attempt, "on_leader_exit"), wrap(Worker, "give")
     wrap(StepStarter, "start"), wrap(MemoryGuard, "_used"), wrap(AttemptLog, "write")
 """
+# A publisher notes its pid, and then syncs nothing until the file "disk" exists.
 HANGING_PUBLISHER = """
 import os, sys, time
 if "batchctl.runner" in sys.orig_argv:
     from batchctl.runner import runner
     from batchctl.runner.outputs import syncs
 
-    def hang(_):
+    def hang(wanted, sync=syncs.sync):
         with open(f"{os.path.dirname(__file__)}/publisher", "w") as file:
             file.write(str(os.getpid()))
-        time.sleep(600)
-    syncs.sync, runner._EXIT_TIMEOUT = hang, 0.1
+        while not os.path.exists(f"{os.path.dirname(__file__)}/disk"):
+            time.sleep(0.01)
+        return sync(wanted)
+    syncs.sync, runner._EXIT_TIMEOUT = hang, 0
 """
 COUNTER = """
 import os, sys
@@ -181,19 +184,26 @@ def test_nothing_is_left_running_when_the_home_is_deleted(serve, gate, has_a_ser
     until(lambda: not any(map(is_alive, pids)) and server.process.poll() is not None)
 
 
-@pytest.mark.parametrize("reason", ["SIGTERM", "no home"])
-def test_a_runner_that_must_exit_does_not_wait_for_ever_for_a_fork_that_hangs(serve, tmp_path, reason):
+@pytest.mark.parametrize("is_home_deleted", [False, True])
+def test_a_runner_that_must_exit_waits_for_an_output_while_a_server_can_read_the_result(
+    serve, gate, tmp_path, is_home_deleted
+):
     server = serve(env=injecting(HANGING_PUBLISHER, tmp_path))
-    server.submit('echo > "$BATCH_OUTPUT"', output_dir=str(tmp_path / "out"), grace={"seconds": 0})
+    finished = server.submit('echo > "$BATCH_OUTPUT"', output_dir=str(tmp_path / "out"), grace={"seconds": 0})
+    running = server.submit(gate, grace={"seconds": 0})
+    gate.wait_until_reached()
     publisher = int(until(lambda: (tmp_path / "publisher").exists() and (tmp_path / "publisher").read_text()))
     runner = proc.inspect(publisher).parent
 
-    if reason == "SIGTERM":
-        os.kill(runner, signal.SIGTERM)
-    else:
+    os.kill(runner, signal.SIGTERM)
+
+    assert server.outcome(running) == "FAILED"
+    if is_home_deleted:
         server.kill()
         shutil.rmtree(server.home)
-
+    else:
+        (tmp_path / "disk").touch()
+        assert server.outcome(finished) == "SUCCEEDED"
     until(lambda: not is_alive(runner) and not is_alive(publisher))
 
 

@@ -46,8 +46,8 @@ from batchctl.runner.workloads.replica import Replica
 
 # Attempts that wait behind one which runs for longer than this go back to the server, as another slot may be free.
 _LONGEST_PREFETCH_WAIT = 0.25
-# How long a runner that must exit waits after its attempts' grace period. Too low cuts off an output that is being
-# published. Too high leaves the runner around when one of its forks hangs.
+# How long a runner to which no server can come waits after its attempts' grace period. Too low cuts off an output that
+# is being published. Too high leaves the runner around when one of its forks hangs.
 _EXIT_TIMEOUT = 60.0
 
 
@@ -104,7 +104,7 @@ class Runner:
             self._journal.flush()
             self._link.flush()
             self._loop.turn(self._link.due_at)  # This calls `_on_message`, `_reap` and the timers.
-            if not (self._link.is_connected or self._is_exiting):
+            if not self._link.is_connected and "give up" not in self._timers:
                 self._exit_if_no_server_can_come()
             self._begin_ready_attempts()
             if self._has_unsynced_results and not self._link.is_connected:
@@ -345,18 +345,22 @@ class Runner:
             self._begin_exit("lost: its node has left the cluster")
         elif not os.access(protocol.SOCKET, os.F_OK, dir_fd=self._directories.sockets):
             self._begin_exit("lost: its home was deleted")
+        else:
+            return
+        grace = max((attempt.grace for attempt in self._attempts.values()), default=0)
+        self._timers.set("give up", grace + _EXIT_TIMEOUT, self._give_up)
 
     def _begin_exit(self, message: str) -> None:
-        """Ends every attempt as lost, with that message. The runner exits when they have ended."""
-        if not self._is_exiting:
-            self._is_exiting = True
-            grace = max((attempt.grace for attempt in self._attempts.values()), default=0)
-            self._timers.set("exit", grace + _EXIT_TIMEOUT, self._give_up)
+        """Ends the running attempts as lost, with that message. The runner exits when all attempts have ended.
+
+        A task that has finished keeps its result, however long its output takes to publish.
+        """
+        self._is_exiting = True
         for attempt in list(self._attempts.values()):
             attempt.reactor.call(attempt.abort, "lost", message)
 
     def _give_up(self) -> None:
-        """Exits although attempts are left, such as one whose publisher hangs. A server finds them in the journal."""
+        """Exits although attempts are left, such as one whose publisher hangs. No server would read their results."""
         self._has_given_up = True
         self._process_trees.kill_all()
 
