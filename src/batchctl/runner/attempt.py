@@ -83,7 +83,7 @@ class Attempt:
         self._identity[protocol.MARKER] = self.tree.marker
         stdio = None
         try:
-            stdio = self.stdio = AttemptStdio(context, work, self.log, self.tree, self)
+            stdio = self.stdio = AttemptStdio(context, work, self.log, self.tree, owner=self)
             self._starter = StepStarter(context, work, self.tree, stdio.pipe, self._on_excess_memory, worker_fd)
             context.journal.announce(self._began_record(self.id, self._output))
         except OSError:
@@ -97,10 +97,6 @@ class Attempt:
     @property
     def console(self) -> Console | None:
         return self.stdio.console
-
-    @property
-    def has_started(self) -> bool:
-        return bool(self.tree.sessions)
 
     def proceed(self) -> None:
         """Starts steps until one runs in the foreground. If none is left, ends the attempt."""
@@ -199,7 +195,8 @@ class Attempt:
             self._timers.set(_NEXT, SHORTAGE_DELAY, self.finish_if_gone)
             return
         ended = self._result.ended
-        self.stdio.add_stop_message(ended)
+        if self.stdio.files:
+            self.stdio.files.add_stop_message(ended)
         self.stdio.close()
         self._context.process_trees.remove(self.tree)
         self._is_finished = True

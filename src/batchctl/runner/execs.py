@@ -61,7 +61,8 @@ class Execs:
             raise NotRunning("is ending")
         if not self._tree.sessions:
             raise NotRunning("has not started yet")
-        env, is_part_of_task = request.env, request.share_gpus is not None
+        env = request.env
+        is_part_of_task = request.share_gpus is not None
         if is_part_of_task:
             env = environment.without_identity(env, self._starter.identity)
         if request.share_gpus:

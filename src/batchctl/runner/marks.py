@@ -1,5 +1,6 @@
-"""Syncs a mark in the journal before a prefetched attempt begins. After a reboot, one that has no mark only waited.
+"""Records on disk which prefetched attempts may have begun, so that after a reboot the others can be queued again.
 
+Such a record in the journal is called a mark. A prefetched attempt begins only when its mark is synced.
 While a slot's tasks are short, its next few attempts are marked in advance, so that it does not wait for the disk.
 Those marks are withdrawn as soon as a task turns out to be long.
 """
@@ -77,9 +78,8 @@ class Marks:
             self._unmark([assignment["id"]])
 
     def _mark(self, slot: str, group: _Group, count: int) -> None:
-        ids = [
-            waiting for waiting in itertools.islice(self._slots.waiting_ids(slot), count) if waiting not in group.syncs
-        ]
+        upcoming = itertools.islice(self._slots.waiting_ids(slot), count)
+        ids = [attempt_id for attempt_id in upcoming if attempt_id not in group.syncs]
         if not self._is_watching:
             self._is_watching = True
             self._reactor.after(_LONG_TASK / 2, self._withdraw_behind_long_tasks)

@@ -3,7 +3,7 @@
 A task's way through it:
 
     _on_message -> _enqueue     a `Start` arrives, and its attempts wait in their slots
-    _begin_ready_attempts       a free slot's first attempt becomes an `Attempt`, which starts its process
+    _begin                      when a slot is free, its first attempt becomes an `Attempt`, which starts its process
     _reap                       the process exits, and the attempt is told
     _on_ended -> _report        the attempt has a result, which goes into the journal and to the server
 """
@@ -144,7 +144,12 @@ class Runner:
     def _begin_ready_attempts(self) -> None:
         while not self._is_exiting and (work := self._slots.next_ready(self._is_full())):
             try:
-                self._begin(work)
+                if not (ready := self._prepare(work)):
+                    continue
+                if ready.assignment["is_for_worker"]:
+                    self._give_to_worker(ready)
+                else:
+                    self._begin(ready)
             except OSError:  # There is no descriptor or journal space now. The attempt stays in its slot.
                 self._wake_up_later()
                 return
@@ -157,35 +162,20 @@ class Runner:
             self._reactor.after(_LONGEST_PREFETCH_WAIT / 2, self._return_stuck_attempts)
 
     def _begin(self, work: Work) -> None:
-        """Begins a slot's first attempt, or pauses the slot while that attempt waits for its files or its mark."""
-        if work.launch.get("transfer"):
-            if not (fetched := self._transfers.fetched(work)):
-                return
-            work = fetched
-        # Marks are for the next server, so a runner that ends with its server writes none.
-        if not (self._ends_with_server or self._marks.allow(work.assignment)):
-            return
-        if work.assignment["is_for_worker"]:
-            self._give_to_worker(work)
-            return
-        if work.assignment["hosts"]:
-            self._check_gang_fits()
-        attempt = self._new_attempt(work)
+        context = self._context.with_reactor(Reactor(self._loop, partial(self._on_bug, work.assignment["id"])))
+        attempt: Attempt
+        if work.launch["worker"]:
+            attempt = Worker(context, work, self._on_worker_ended, self._on_pool_task_ended)
+            self._worker_count += 1
+        elif work.launch.get("probe"):
+            attempt = Replica(context, work, self._on_ended)
+        elif work.launch.get("leader_only"):
+            attempt = Attempt(context, leader_only.work_of_rank(work), self._on_ended)
+        else:
+            attempt = Attempt(context, work, self._on_ended)
         self._slots.occupy(work.assignment)
         self._attempts[attempt.id] = self._by_tree[attempt.tree] = attempt
-        attempt.reactor.call(attempt.proceed)
-
-    def _new_attempt(self, work: Work) -> Attempt:
-        context = self._context.with_reactor(Reactor(self._loop, partial(self._on_bug, work.assignment["id"])))
-        if work.launch["worker"]:
-            worker = Worker(context, work, self._on_worker_ended, self._on_pool_task_ended)
-            self._worker_count += 1
-            return worker
-        if work.launch.get("probe"):
-            return Replica(context, work, self._on_ended)
-        if work.launch.get("leader_only"):
-            work = leader_only.work_of_rank(work)
-        return Attempt(context, work, self._on_ended)
+        attempt.reactor.call(attempt.proceed)  # This starts the process. A bug in it fails only this attempt.
 
     def _reap(self) -> None:
         """Handles SIGCHLD."""
@@ -228,7 +218,26 @@ class Runner:
         reports = [report for entry in entries.values() for report in entry.reports()]
         return Hello(type="hello", version=protocol.VERSION, attempts=[*entries, *self._slots], reports=reports)
 
-    # Attempts that do not begin.
+    # Attempts that do not begin at once, or not at all.
+
+    def _prepare(self, work: Work) -> Work | None:
+        """Returns the work if it can begin now, as a plain task can. Otherwise its slot pauses until it can.
+
+        Raises CannotStart or OSError.
+        """
+        if work.launch.get("transfer"):  # Its files must first be copied to this node.
+            if not (fetched := self._transfers.fetched(work)):
+                return None
+            work = fetched
+        # Before a prefetched attempt begins, the disk must record that, so that a server can tell after a reboot
+        # whether it may have run. A runner that ends with its server has no later server to tell.
+        if not (self._ends_with_server or self._marks.allow(work.assignment)):
+            return None
+        # A gang's task must not wait for a free descriptor, since the rest of the gang may hold them all.
+        if work.assignment["hosts"] and self._is_full():
+            problem = f"its node can run {self._capacity} tasks at once, for lack of file descriptors."
+            raise CannotStart(f"{problem} Raise the hard `ulimit -n` there, or make the gang smaller.")
+        return work
 
     def _refuse(self, work: Work, message: str) -> None:
         self._slots.remove(work.assignment["id"])
@@ -249,12 +258,6 @@ class Runner:
     def _is_full(self) -> bool:
         # A worker counts twice, for its channel and its task's log.
         return len(self._attempts) + self._worker_count >= self._capacity
-
-    def _check_gang_fits(self) -> None:
-        """A gang's task must not wait for a free descriptor, since the rest of the gang may hold them all."""
-        if self._is_full():
-            problem = f"its node can run {self._capacity} tasks at once, for lack of file descriptors."
-            raise CannotStart(f"{problem} Raise the hard `ulimit -n` there, or make the gang smaller.")
 
     def _wake_up_later(self) -> None:
         """Makes the main loop take another turn, in which it tries again what failed for lack of a resource."""
@@ -305,7 +308,7 @@ class Runner:
             self._streams.close_all_of(attempt)
             attempt.stdio.close()
         kind: protocol.FailureKind = "could_not_start"
-        if attempt.has_started:
+        if attempt.tree.sessions:  # A step has started.
             kind, message = "lost", f"lost: {message}"
         for task in [task for task in self._pool_tasks.values() if task.worker is attempt]:
             self._on_pool_task_ended(task, failed_outright(task.id, kind, message))

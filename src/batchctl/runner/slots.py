@@ -67,7 +67,7 @@ class SlotQueues:
         return self._waiting[slot].values()
 
     def pause(self, slot: str) -> None:
-        """Passes over the slot until `resume`, while its first attempt waits for its files or for its mark."""
+        """Passes over the slot until `resume`, while its first attempt waits for a transfer or a sync."""
         self._unqueue(slot)
 
     def resume(self, slot: str) -> None:

@@ -11,7 +11,7 @@ from batchctl.runner.context import Context
 from batchctl.runner.output_files import OutputFiles
 from batchctl.runner.processes.process_tree import ProcessTree
 from batchctl.runner.processes.spawn import Stdio
-from batchctl.runner.protocol import Ended, Step
+from batchctl.runner.protocol import Step
 from batchctl.runner.slots import Work
 from batchctl.runner.streams.console import Console, ConsoleOwner
 
@@ -53,10 +53,6 @@ class AttemptStdio:
         if self.files and not self._launch.get("tty"):
             return stdio._replace(stderr=self.files.stderr)
         return stdio
-
-    def add_stop_message(self, result: Ended) -> None:
-        if self.files:
-            self.files.add_stop_message(result)
 
     def advice_on_stdin(self) -> str:
         """A sentence to append to a failure's message, if the task seems to have failed by reading stdin."""

@@ -130,9 +130,7 @@ class LocalEngine:
         with gateway.serving(runner.directory, runner.os_user, self._listener.answer_transfer):
             async for message in runner.messages():
                 if message["type"] == "hello":
-                    self._runners.on_hello(runner)
-                    self._runners.reconciler.on_hello(runner, message)
-                    self._runners.remove_idle()
+                    self._runners.on_hello(runner, message)
                 elif not self._attempts.may_report(runner, message["id"]):
                     continue
                 elif message["type"] == "log_grew":
@@ -267,8 +265,7 @@ class LocalEngine:
     def reconcile(self, attempt_ids: Collection[AttemptId]) -> None:
         for attempt_id in sorted(self._queued.keys() & attempt_ids):
             self._listener.on_report(Adopted(attempt_id))
-        self._runners.reconciler.find([attempt_id for attempt_id in attempt_ids if attempt_id not in self._queued])
-        self._runners.remove_idle()
+        self._runners.reconcile([attempt_id for attempt_id in attempt_ids if attempt_id not in self._queued])
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -298,9 +295,7 @@ class LocalEngine:
     async def _watch_earlier(self, runner: RunnerHandle) -> None:
         was_alive = runner.is_connected
         await self._receive_from(runner)
-        if self._runners.is_retired(runner):  # Otherwise we have stopped it ourselves.
-            await self._runners.reconciler.on_death(runner, was_alive)
-            self._runners.remove_idle()
+        await self._runners.on_earlier_gone(runner, was_alive)
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

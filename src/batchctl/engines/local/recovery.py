@@ -56,9 +56,12 @@ async def examine(runner: RunnerHandle, was_alive: bool) -> Recovered:
         found = await os_users.call_as(runner.user, recover, name, journal_path, just_died)
         reports, lost_reason, marked, has_leftovers = found
         if has_leftovers:
-            from batchctl.engines.local import leftovers  # Rarely needed, and it loads much of the runner.
-
-            reports = await os_users.call_as(runner.user, leftovers.clean_up, name, journal_path, reports)
+            try:
+                from batchctl.engines.local import leftovers  # Rarely needed, and it loads much of the runner.
+            except ImportError:  # batchctl was upgraded while we ran. The results in the journal still count.
+                logger.exception("cannot clean up the containers and outputs of runner %s", name)
+            else:
+                reports = await os_users.call_as(runner.user, leftovers.clean_up, name, journal_path, reports)
         if runner.user:
             await asyncio.to_thread(cgroup.remove_leftovers, name, _KILL_TIMEOUT)
             reports = list(map(untrusted.checked, reports))

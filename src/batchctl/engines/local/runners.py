@@ -16,6 +16,7 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 
+from batchctl.core.model.records import AttemptId
 from batchctl.engines.engine import Listener
 from batchctl.engines.local import recovery
 from batchctl.engines.local.placement import Placement
@@ -25,6 +26,7 @@ from batchctl.engines.local.tracking import TrackedAttempts
 from batchctl.engines.local.user_files import UserFiles
 from batchctl.errors import WrongState
 from batchctl.os_users import OsUser
+from batchctl.runner import protocol
 
 _KEEP_FURTHER_RUNNERS = 10.0  # after the last prefetched attempt. Too low makes each short array start them anew.
 _MOST_SILENT_RUNNERS = 10  # of one user in a row. Then their attempts fail, and do not wait for ever.
@@ -39,7 +41,7 @@ class Runners:
     ) -> None:
         self.placement = Placement(self._want)  # It has the runners that take new work.
         self.attempts = TrackedAttempts(listener, self.placement)
-        self.reconciler = Reconciler(listener, self.attempts, earlier)
+        self._reconciler = Reconciler(listener, self.attempts, earlier)
         self._directory = directory
         self._log = log
         self._user_files = user_files
@@ -88,20 +90,30 @@ class Runners:
             self._keep_timer = loop.call_soon(self._stop_keeping)
         return runner
 
-    def on_hello(self, runner: RunnerHandle) -> None:
+    def on_hello(self, runner: RunnerHandle, hello: protocol.Hello) -> None:
         del self._silent_starts[runner.user]
         runner.has_said_hello = True
+        self._reconciler.on_hello(runner, hello)
+        self.remove_idle()
+
+    def reconcile(self, attempt_ids: Collection[AttemptId]) -> None:
+        """Finds out what became of these attempts, which the store has on this node."""
+        self._reconciler.find(attempt_ids)
+        self.remove_idle()
 
     def on_prefetch(self) -> None:
         self._last_prefetch_at = time.monotonic()
 
-    def is_retired(self, runner: RunnerHandle) -> bool:
-        return runner in self._retired
+    async def on_earlier_gone(self, runner: RunnerHandle, was_alive: bool) -> None:
+        """Reports on the attempts of an earlier server's runner, which was found dead or has died since."""
+        if runner in self._retired:  # Otherwise we have stopped it ourselves.
+            await self._reconciler.on_death(runner, was_alive)
+            self.remove_idle()
 
     async def replace(self, dead: RunnerHandle, not_before: float) -> None:
         """Reports on the attempts of a runner that we started. No runner starts before that monotonic time."""
         self._start_after = not_before
-        await self.reconciler.on_death(dead, was_alive=True)
+        await self._reconciler.on_death(dead, was_alive=True)
         self.placement.discard(dead)
         self._retired.add(dead)
         if all(runner.user for runner in self.placement):
@@ -110,11 +122,12 @@ class Runners:
     def remove_idle(self) -> None:
         """Removes the retired and the further runners that have no attempts.
 
-        A journal shows what never started. So it stays until a newer one exists, and what follows from it is stored.
+        A dead runner's journal proves which attempts never started. So it is kept until we have a live runner with a
+        journal of its own, and until the server has committed what we have concluded from the old one.
         """
         if len(self.placement) == 1 and not self._retired:
             return
-        if self.reconciler.is_examining or self.attempts.any_in(None):
+        if self._reconciler.is_examining or self.attempts.has_unstored_failures:
             return
         if not (connected := self.placement.connected()):
             return

@@ -72,7 +72,7 @@ class TrackedAttempts:
                 self._listener.on_report(report)
 
     def may_report(self, runner: RunnerHandle, id_text: str) -> bool:
-        """Whether the runner is believed about that attempt. Another OS user's runner is, only about that user's."""
+        """Whether we accept the runner's reports on the attempt. Another OS user's may report only on that user's."""
         if not runner.user:
             return True
         attempt_id = AttemptId.parse(id_text)
@@ -90,7 +90,12 @@ class TrackedAttempts:
     def has_ended(self, attempt_id: AttemptId) -> bool:
         return self._by_id[attempt_id].has_ended
 
-    def any_in(self, runner: RunnerHandle | None) -> bool:
+    @property
+    def has_unstored_failures(self) -> bool:
+        """Whether the engine has failed an attempt that no runner has, and the server has yet to commit that."""
+        return None in self._counts
+
+    def any_in(self, runner: RunnerHandle) -> bool:
         return runner in self._counts
 
     def unended_in(self, runner: RunnerHandle) -> list[AttemptId]:

@@ -129,14 +129,10 @@ class Spawner:
         if (now := time.monotonic()) > self._commands_expire_at:
             self._commands = {}
             self._commands_expire_at = now + _SEARCH_LIFETIME
-        command = self._commands.get(job_id)
-        if command and (command.step, command.workdir, command.path) == (
-            step,
-            launch["workdir"],
-            child.env.get("PATH"),
-        ):
-            return command
-        return None
+        if not (command := self._commands.get(job_id)):
+            return None
+        is_same = command.step == step and command.workdir == launch["workdir"]
+        return command if is_same and command.path == child.env.get("PATH") else None
 
     def _limits_of(self, launch: Launch) -> "_Limits":
         if self._limits.wanted != launch["limits"]:

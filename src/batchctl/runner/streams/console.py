@@ -69,14 +69,12 @@ class Console:
         if self._relay.has_whole_input and not self._relay.is_terminal:
             return
         if waited < _CALLER_TIMEOUT:
-            self._timer = self._context.reactor.after(
-                1, lambda: self._wait_for_caller(waited + self._context.link.is_connected)
-            )
+            link = self._context.link
+            self._timer = self._context.reactor.after(1, lambda: self._wait_for_caller(waited + link.is_connected))
         else:
             what = "terminal" if self._relay.is_terminal else "stdin"
-            self._owner.abort(
-                "disconnected", f"no client was attached to its {what} for {units.duration(_CALLER_TIMEOUT)}"
-            )
+            message = f"no client was attached to its {what} for {units.duration(_CALLER_TIMEOUT)}"
+            self._owner.abort("disconnected", message)
 
     def _stop_waiting(self) -> None:
         if self._timer:

@@ -234,9 +234,9 @@ class _Job:
 
     def _place_of(self, input_path: str) -> str:
         """Where the copy of an input goes: it keeps its path below the input root, or else its name."""
-        return (
-            input_path.removeprefix(self._input_root).lstrip("/") if self._input_root else os.path.basename(input_path)
-        )
+        if self._input_root:
+            return input_path.removeprefix(self._input_root).lstrip("/")
+        return os.path.basename(input_path)
 
     def _fetch_ahead(self, assignment: Assignment, input_path: str) -> None:
         """Fetches an input whose task has not come yet. It may go to another node."""
