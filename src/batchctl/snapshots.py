@@ -12,15 +12,12 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, NamedTuple, Self
+from typing import IO, NamedTuple, Self
 
 from batchctl import trees, units
 from batchctl.errors import quoted
 from batchctl.provenance import SCRATCH_PREFIX
 from batchctl.trees import Found
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
 
 # A file that changes twice within a step of its file system's clock looks unchanged. In nanoseconds:
 _CLOCK_STEP, _CLOCK_STEP_OF_WHOLE_SECONDS = 20_000_000, 2_000_000_000
@@ -30,7 +27,10 @@ _LARGEST_RULES = 1024 * 1024
 # In pathspec, a pattern for a directory also decides on all that is in it, so `!*/` would bring back every secret that
 # a file further up ignores. In Git it does not. With one of these after every path and pattern, only the path matches.
 _FILE, _DIRECTORY = "\x01", "\x02"
-_UNCLOSED = re.compile(r"(?<!\\)\[[^\]]*$")
+_OPENING_BRACKET = re.compile(r"(?<!\\)\[")
+# In pathspec's regexes: a `*` with the text up to the name's next `*`, and a `**` with the names up to the next `**`.
+_STAR_BEFORE_STAR = re.compile(r"\[\^/\]\*((?:\[\^/\]|[^/])*?)(?=\[\^/\]\*)")
+_ANY_DEPTH_BEFORE_ANOTHER = re.compile(r"\(\?:/\.\+\)\?(.*?)(?=\(\?:/\.\+\)\?)", re.DOTALL)
 _NAMED_GROUP = re.compile(r"(?<!\\)\(\?P<ps_d>")  # pathspec has it in each pattern, and one regex cannot have it twice
 _NEVER_KEPT = re.compile(rb"(?:^|/)(?:\.git/?|%b[^/]*/)\Z" % re.escape(SCRATCH_PREFIX).encode())
 
@@ -133,30 +133,41 @@ class _Rules(NamedTuple):
     """The patterns of one `.gitignore` or `.batchignore`."""
 
     directory: str
-    spec: "GitIgnoreSpec"
-    any_pattern: re.Pattern[str]  # Most paths match none, and asking `spec` would take longer than all else.
+    patterns: list[tuple[re.Pattern[str], bool]]  # each with whether it ignores a path, or brings it back
+    any_pattern: re.Pattern[str]  # Most paths match none, and trying each would take longer than all else.
 
     @classmethod
     def parse(cls, directory: str, text: str) -> Self:
         from pathspec import GitIgnoreSpec  # Slow to load, and many directories have no rules.
 
         patterns = []
-        for pattern in filter(None, map(_marked, text.split("\n"))):
+        for line in filter(None, map(_marked, text.split("\n"))):
             with suppress(ValueError, re.error):  # Git skips an invalid line.
-                GitIgnoreSpec.from_lines([pattern])
-                patterns.append(pattern)
-        spec = GitIgnoreSpec.from_lines(patterns)
-        regexes = (_NAMED_GROUP.sub("(?:", one.regex.pattern) for one in spec.patterns if one.regex)
-        return cls(os.path.join(directory, ""), spec, re.compile("|".join(regexes)))
+                for parsed in GitIgnoreSpec.from_lines([line]).patterns:
+                    if parsed.regex:
+                        patterns.append((re.compile(_without_backtracking(parsed.regex.pattern)), bool(parsed.include)))
+        regexes = (_NAMED_GROUP.sub("(?:", regex.pattern) for regex, _ in patterns)
+        return cls(os.path.join(directory, ""), patterns, re.compile("|".join(regexes)))
+
+
+def _without_backtracking(regex: str) -> str:
+    """Makes each wildcard that another of its kind follows stop at its first match. The regex matches the same paths.
+
+    Otherwise a pattern such as `*a*a*a*a*a*a*a*b` takes hours on a long name, and no other thread runs meanwhile.
+    """
+    regex = _STAR_BEFORE_STAR.sub(r"(?>[^/]*?\1)", regex)
+    return _ANY_DEPTH_BEFORE_ANOTHER.sub(r"(?>(?:/.+?)??\1(?=/))", regex)
 
 
 def _is_ignored(path: str, is_directory: bool, rules: list[_Rules]) -> bool:
-    """The nearest file of rules that has a pattern for the path decides."""
+    """The last pattern that matches the path decides, in the nearest file of rules that has one."""
     path += _DIRECTORY if is_directory else _FILE
-    for directory, spec, any_pattern in reversed(rules):
+    for directory, patterns, any_pattern in reversed(rules):
         below = path[len(directory) :]
-        if any_pattern.search(below) and (verdict := spec.check_file(below).include) is not None:
-            return verdict
+        if any_pattern.search(below):
+            for regex, ignores in reversed(patterns):
+                if regex.search(below):
+                    return ignores
     return False
 
 
@@ -188,7 +199,8 @@ def _marked(line: str) -> str | None:
     stripped = line.rstrip(" ")
     line = line[: len(stripped) + stripped.endswith("\\")]
     pattern = line.removesuffix("/")
-    if pattern in ("", "!") or pattern.endswith("\\") or _UNCLOSED.search(pattern):
+    has_unclosed_bracket = _OPENING_BRACKET.search(pattern, pattern.rfind("]") + 1)
+    if pattern in ("", "!") or pattern.endswith("\\") or has_unclosed_bracket:
         return None
     if pattern.endswith("/**"):
         pattern += "/*"

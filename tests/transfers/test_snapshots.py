@@ -43,6 +43,19 @@ def test_it_leaves_out_what_git_would_ignore(tmp_path, top, nested, root, kept):
     assert files_in((tmp_path / root).resolve()) == set(kept.split())
 
 
+@pytest.mark.parametrize(
+    ("rule", "start"),
+    [("*a" * 20 + "*b", "a" * 200), ("*?" * 20 + "*b", "a" * 200), ("**/a/" * 20 + "b", "a/" * 100)],
+    ids=["stars", "marks", "depths"],
+)
+def test_a_rule_with_many_wildcards_does_not_take_for_ever(tmp_path, rule, start):
+    (tmp_path / ".gitignore").write_text(rule)
+    (tmp_path / f"{start}b").parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / f"{start}b").touch()
+    (tmp_path / f"{start}c").touch()
+    assert files_in(tmp_path.resolve()) == {f"{start}c"}
+
+
 def test_rules_that_are_too_long_to_read_are_refused_and_never_cut(tmp_path):
     (tmp_path / ".gitignore").write_text("#\n" * 2**19 + "key\n")
     with pytest.raises(OSError, match="larger than 1"):
