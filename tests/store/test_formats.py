@@ -101,15 +101,36 @@ def test_results_uploads_and_declared_objects_of_this_format_are_kept(serve, cli
         assert [one.name for one in client.notifiers()] == ["ops"]
 
 
-def test_a_pool_of_format_1_keeps_its_running_worker_and_that_workers_task(tmp_path):
-    path = shutil.copy(FORMATS / "1/home/batchctl.db", tmp_path / "db")
+def rewind_to_running_worker(path):
+    """Puts the pool and its job 8 back to when the task ran. Job 10 runs too, and each has its own slot 0."""
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
-        # Puts the pool and its job 8 back to when the task ran. Job 10 runs too, and each has its own slot 0.
         database.executescript("""
             UPDATE jobs SET policy = json_remove(policy, '$.held') WHERE id = -1;
             UPDATE jobs SET state = 'running', ended_at = NULL, succeeded = 0, running = 1 WHERE id = 8;
             UPDATE attempts SET state = 'running', ended_at = NULL, stopped_at = NULL WHERE job_id IN (-1, 8);
         """)
+
+
+def test_a_server_finishes_the_task_that_a_worker_of_format_1_ran_and_the_pool_goes_on(serve, cli):
+    shutil.copytree(FORMATS / "1/home", cli.home)
+    rewind_to_running_worker(cli.home / "batchctl.db")
+    [journal] = cli.home.glob("runners/*/journal")
+    # The task ended while no server ran, and the worker was still there when the machine went down.
+    later = ('"ids":["8.0.0"]', '"ids":["-1.0.0"]', '"ended","id":"-1.0.0"')
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(line for line in lines if not any(text in line for text in later)))
+    server = serve()
+
+    assert (counts_of(server.wait(8)), server.log(8)) == ({"total": 1, "succeeded": 1}, b"pooled\n")
+    assert server.wait(10).exit_code == 7
+    with Client(server.address, token=(FORMATS / "1/token").read_text()) as client:
+        pooled = client.submit(pool="warm")
+    assert (server.outcome(pooled.id), server.log(pooled.id)) == ("SUCCEEDED", b"pooled\n")
+
+
+def test_a_pool_of_format_1_keeps_its_running_worker_and_that_workers_task(tmp_path):
+    path = shutil.copy(FORMATS / "1/home/batchctl.db", tmp_path / "db")
+    rewind_to_running_worker(path)
 
     with closing(Store(path)) as store:
         state = State(Cluster({"node": Node(Capacity(4000))}), store.reader.live_records())
