@@ -13,6 +13,13 @@ from batchctl.store.writer import Writer
 _Result = TypeVar("_Result")
 
 
+class Uncancellable(asyncio.Future[_Result]):
+    """A task that is cancelled while it waits for this future stops only once the future is done."""
+
+    def cancel(self, msg: object = None) -> bool:
+        return False
+
+
 class CommitThread:
     """Runs blocking writes one at a time, in order, and gives each one's result to a future on the event loop."""
 
@@ -33,8 +40,8 @@ class CommitThread:
         return self.run(partial(self._writer.commit, decision))
 
     def run(self, work: Callable[[], _Result]) -> "asyncio.Future[_Result]":
-        """The work is done even if the future is cancelled."""
-        done = self._loop.create_future()
+        """Work that is queued cannot be taken back, so the future cannot be cancelled."""
+        done: Uncancellable[_Result] = Uncancellable(loop=self._loop)
         self._unfinished += 1
         self._queue.put((work, done))
         return done
@@ -55,8 +62,6 @@ class CommitThread:
 
     def _finish(self, done: "asyncio.Future[Any]", result: object, error: Exception | None) -> None:
         self._unfinished -= 1
-        if done.cancelled():
-            return
         if error is None:
             done.set_result(result)
         else:

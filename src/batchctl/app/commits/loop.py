@@ -36,6 +36,7 @@ _MANY_REQUESTS = 4  # in the last commit and the next together. Fewer callers wo
 _MANY_ATTEMPTS = 8
 _BATCHING_STEP = 0.001
 _LONGEST_BATCHING = 0.008
+_STOPPING = "the server is stopping. Call again when it is back."
 
 
 class CommitHooks(Protocol):
@@ -103,6 +104,9 @@ class CommitLoop:
                         request.answer()
             except Exception as error:
                 await self._recover(error, requests)
+            except BaseException:  # as after a second Ctrl-C
+                _fail_as_stopping(requests)
+                raise
 
     async def _commit(self, decision: Decision) -> None:
         if not decision.has_writes:
@@ -155,7 +159,10 @@ class CommitLoop:
     async def write(
         self, work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
     ) -> _Result:
-        """Runs a transaction on tables that `core` does not know, such as that of tokens, between two commits."""
+        """Runs a transaction on tables that `core` does not know, such as that of tokens, between two commits.
+
+        As with `apply`, a caller that is cancelled meanwhile still waits for the transaction.
+        """
         self._check_accepts_changes()
         try:
             return await self._thread.run(partial(work, *args, **kwargs))
@@ -170,6 +177,12 @@ class CommitLoop:
         self.is_dispatching = dispatch
         self._machine.reconcile()
         self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(self._on_loop_ended)
+
+    def _on_loop_ended(self, _: object) -> None:
+        """No commit follows once asyncio has cancelled the loop. A caller that went on waiting would hang the exit."""
+        self._is_closing = True
+        _fail_as_stopping(self._machine.take_requests())
 
     def stop_dispatching(self) -> None:
         self.is_dispatching = False
@@ -192,7 +205,7 @@ class CommitLoop:
         if self._failure:
             raise _cannot_write(self._failure)
         if self._is_closing:
-            raise Unavailable("the server is stopping. Call again when it is back.")
+            raise Unavailable(_STOPPING)
 
     def _note_failure(self, error: Exception) -> None:
         if self._failure is None:
@@ -221,6 +234,11 @@ class CommitLoop:
                 self._failure = None
                 self._watchers.wake_all()
                 logger.info("commits work again")
+
+
+def _fail_as_stopping(requests: list[Request[Any]]) -> None:
+    for request in requests:
+        request.fail(Unavailable(_STOPPING))
 
 
 def _outside_cause(error: Exception) -> str | None:

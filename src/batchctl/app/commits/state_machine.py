@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+from batchctl.app.commits.commit_thread import Uncancellable
 from batchctl.app.config.settings import Settings
 from batchctl.core import cycle
 from batchctl.core.inputs import nodes
@@ -41,13 +42,6 @@ NOT_LAUNCHED = Failure(FailureKind.COULD_NOT_START, f"could not be started {_BEC
 _NOT_RECORDED = Failure(FailureKind.LOST, f"lost: its outcome could not be recorded {_BECAUSE_OF_A_BUG}")
 
 
-class _Reply(asyncio.Future[_Result]):
-    """A future that cannot be cancelled. A task that is cancelled while it waits here stops once the future is done."""
-
-    def cancel(self, msg: object = None) -> bool:
-        return False
-
-
 class Request(Generic[_Result]):
     """A change to the state, whose caller waits for `reply`."""
 
@@ -56,7 +50,7 @@ class Request(Generic[_Result]):
     def __init__(self, change: Callable[[State, float], _Result], by: Principal | None) -> None:
         self.change = change
         self.user = by.user if by else ""  # empty for the server itself
-        self.reply: _Reply[_Result] = _Reply()
+        self.reply: Uncancellable[_Result] = Uncancellable()
 
     def answer(self) -> None:
         self.reply.set_result(self.result)
