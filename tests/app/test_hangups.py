@@ -2,17 +2,20 @@
 
 import asyncio
 import dataclasses
+import hashlib
 import threading
 
 import pytest
 
-from batchctl.app.app import running_app
+from batchctl.app.app import App, running_app
 from batchctl.app.config.settings import Settings
 from batchctl.app.files import snapshots
+from batchctl.app.files.blobs import pieces_of
 from batchctl.app.principals import own_user
-from batchctl.errors import AlreadyExists
+from batchctl.errors import AlreadyExists, Unavailable
 from batchctl.home import Home
 from batchctl.spec.spec import JobSpec, Policy, Shape, Step, Submission
+from batchctl.store.blobs import BlobTables
 
 
 @pytest.fixture
@@ -115,3 +118,69 @@ def test_a_deleted_job_is_swept_although_its_caller_hung_up(home):
                 await asyncio.sleep(0.01)
 
     asyncio.run(run())
+
+
+def test_a_cancelled_write_waits_for_its_transaction(home):
+    async def run():
+        may_end = threading.Event()
+        async with running_app(home, Settings(), dispatch=False) as app, asyncio.timeout(60):
+            call = asyncio.create_task(app.commits.write(may_end.wait, 60))
+            await let_others_run()
+            call.cancel()
+            await let_others_run()
+            has_left_early = call.done()
+            may_end.set()
+            await asyncio.wait([call])
+            assert (has_left_early, call.cancelled()) == (False, True)
+
+    asyncio.run(run())
+
+
+def test_a_deleted_blob_gives_back_its_quota_and_file_although_its_caller_hung_up(home, monkeypatch):
+    digest = hashlib.sha256(b"data").hexdigest()
+    is_removing, may_remove, remove = threading.Event(), threading.Event(), BlobTables.remove
+
+    def slow_remove(*arguments):
+        is_removing.set()
+        may_remove.wait(60)
+        remove(*arguments)
+
+    async def run():
+        async with running_app(home, Settings(), dispatch=False) as app, asyncio.timeout(60):
+            await app.blobs.write_from("ann", pieces_of(digest, 4, [b"data"]))
+            monkeypatch.setattr(BlobTables, "remove", slow_remove)
+            call = asyncio.create_task(app.blobs.delete("ann", digest))
+            assert await asyncio.to_thread(is_removing.wait, 60)
+            call.cancel()
+            may_remove.set()
+            await asyncio.wait([call])
+            while app.blobs.files.path(digest).exists():  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            assert app.blobs._space.stored == {"ann": 0}
+
+    monkeypatch.setattr(App, "duties", lambda _: [])  # The collector's duty could remove the blob before the call does.
+    asyncio.run(run())
+
+
+def test_no_caller_is_left_waiting_when_a_second_interrupt_cancels_the_commit_loop(home):
+    async def run():
+        is_decided, may_commit = asyncio.Event(), threading.Event()
+        async with running_app(home, Settings(), dispatch=False) as app, asyncio.timeout(60):
+            other_write = asyncio.create_task(app.commits.write(may_commit.wait, 60))
+            submit = app.submissions.submit(submission_of(), {}, own_user(), lambda *_: is_decided.set())
+            in_this_commit = asyncio.create_task(submit)
+            await is_decided.wait()
+            while app.commits._machine.requests:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+            in_the_next = asyncio.create_task(app.commits.apply(lambda state, now: None))
+            await let_others_run()
+            app.commits._task.cancel()
+            may_commit.set()
+            await other_write
+            await asyncio.wait([in_this_commit, in_the_next])
+            errors.extend(type(call.exception()) for call in (in_this_commit, in_the_next))
+
+    errors = []
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(run())
+    assert errors == [Unavailable, Unavailable]

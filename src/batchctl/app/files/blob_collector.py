@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.files.blob_space import BlobSpace
+from batchctl.app.files.blob_space import BlobSpace, uninterrupted
 from batchctl.store.blobs import Blob, TreeState, in_steps, outputs_of
 
 
@@ -35,13 +35,18 @@ class BlobCollector:
     async def remove_unused(self) -> float | None:
         """Checks the blobs that are due. Returns when the next one is."""
         while (next_check := self._table.next_check()) is not None and next_check <= time.time():
-            async with self._space.lock:
-                by_owner: dict[str, list[tuple[Blob, bool]]] = defaultdict(list)
-                for blob, is_used in await asyncio.to_thread(self._table.due, time.time()):
-                    by_owner[blob.owner].append((blob, is_used))
-                for owner, due in by_owner.items():
-                    await self._check(owner, due)
+            await uninterrupted(
+                self._check_due()
+            )  # Quotas and files must follow the rows, even if the caller hangs up.
         return next_check
+
+    async def _check_due(self) -> None:
+        async with self._space.lock:
+            by_owner: dict[str, list[tuple[Blob, bool]]] = defaultdict(list)
+            for blob, is_used in await asyncio.to_thread(self._table.due, time.time()):
+                by_owner[blob.owner].append((blob, is_used))
+            for owner, due in by_owner.items():
+                await self._check(owner, due)
 
     async def _check(self, owner: str, due: list[tuple[Blob, bool]]) -> None:
         used: list[str] = []
@@ -109,9 +114,12 @@ class BlobCollector:
     async def remove_if_damaged(self, digest: str) -> None:
         """The next upload then finds the blob missing, and sends it again."""
         if not await asyncio.to_thread(self._files.is_intact, digest):
-            async with self._space.lock:
-                await self._remove_rows([digest])
-                self._files.remove(digest)
+            await uninterrupted(self._remove_damaged(digest))
+
+    async def _remove_damaged(self, digest: str) -> None:
+        async with self._space.lock:
+            await self._remove_rows([digest])
+            self._files.remove(digest)
 
     async def _remove_files_without_rows(self) -> None:
         """A crash can leave those."""

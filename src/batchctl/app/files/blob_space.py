@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -91,3 +91,12 @@ class BlobSpace:
                 else:
                     remove_tree(directory)
         return min(expiries, default=None)
+
+
+async def uninterrupted(work: Awaitable[None]) -> None:
+    """The work goes on if the caller is cancelled. Its error is then dropped, whereas `asyncio.shield` may log it."""
+    future = asyncio.ensure_future(work)
+    if not future.done():
+        future.add_done_callback(lambda _: future.cancelled() or future.exception())
+        await asyncio.wait([future])
+    future.result()

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from batchctl import durable
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import BLOBS_ADDED, Watchers
-from batchctl.app.files.blob_space import BlobSpace
+from batchctl.app.files.blob_space import BlobSpace, uninterrupted
 from batchctl.data.blob_store import Incoming, Piece
 from batchctl.errors import Exhausted
 from batchctl.runner import linux
@@ -47,9 +47,9 @@ class BlobStream:
                 self._work = asyncio.get_running_loop().run_in_executor(None, self._write, pieces)
         except BaseException:
             with suppress(Exception):  # The first error is the cause.
-                await _uninterrupted(self._finish())
+                await uninterrupted(self._finish())
             raise
-        await _uninterrupted(self._finish())
+        await uninterrupted(self._finish())
 
     def _reserve_quota(self, pieces: Iterable[Piece]) -> None:
         new: dict[str, int] = {}
@@ -114,16 +114,7 @@ class BlobStream:
 
     async def _wait_for_work(self) -> None:
         if self._work:
-            await _uninterrupted(self._work)
-
-
-async def _uninterrupted(work: Awaitable[None]) -> None:
-    """The work goes on if the caller is cancelled. Its error is then dropped, whereas `asyncio.shield` may log it."""
-    future = asyncio.ensure_future(work)
-    if not future.done():
-        future.add_done_callback(lambda _: future.cancelled() or future.exception())
-        await asyncio.wait([future])
-    future.result()
+            await uninterrupted(self._work)
 
 
 @contextmanager
