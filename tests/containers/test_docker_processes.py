@@ -88,12 +88,18 @@ def test_what_root_wrote_is_published_collected_and_removed(engine_and_server, r
     assert (sandbox_directories(server), engine.containers) == ([], {})
 
 
-def test_a_setup_script_has_its_secrets_and_the_container_that_is_committed_does_not(engine_and_server, root):
+@pytest.mark.parametrize("command", [[], ["env"]])
+def test_a_setup_has_its_secrets_and_the_container_that_is_committed_does_not(
+    engine_and_server, root, monkeypatch, command
+):
     engine, server = engine_and_server
+    monkeypatch.setattr(engine, "images_have_a_shell", True)
     secret = 'it\'s $(a) \\\n"secret" é'
-    job_id = server.submit("true", setup='printf %s "$TOKEN"; exit', image=IMAGE, secrets={"TOKEN": secret})
+    steps = [step(IMAGE, *command, run="" if command else "env; exit", setup=True), step(IMAGE, "true")]
+    job_id = server.submit(steps=steps, secrets={"TOKEN": secret})
     (setup := engine.running()).start_in(root)
-    assert (setup.end_with_its_process(), "secret" in str(setup.request)) == (secret, False)
+    assert f"TOKEN={secret}\n" in setup.end_with_its_process()
+    assert "secret" not in str(setup.request)
     (run := engine.running()).end()
     assert (server.outcome(job_id), run.env["TOKEN"]) == ("SUCCEEDED", secret)
 

@@ -90,6 +90,7 @@ class Engine(ThreadingUnixStreamServer):
         self.containers, self.images, self.logins = {}, set(), []
         self.networks, self.changes, self.execs = {}, [], {}
         self.start_error = None
+        self.images_have_a_shell = False
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def running(self):
@@ -192,6 +193,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif action == "start" and self.server.start_error:
             container.end(127, Status="created", Error=self.server.start_error)
             self._send(400, {"message": self.server.start_error})
+        elif action == "start" and container.name.endswith("-shell"):
+            container.end(0 if self.server.images_have_a_shell else 127)
+            self._send(204)
         elif action == "start":
             container.state = {"Status": "running", "ExitCode": 0}
             self._send(204)

@@ -8,7 +8,7 @@ import signal
 import stat
 import zlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -119,6 +119,8 @@ class Docker:
         raise images.not_pulled(container, reply)
 
     def run(self, spec: ContainerSpec, monitor: ContainerMonitor) -> int:
+        if self.name == "docker" and spec.keeps_changes and not spec.runs_a_shell and self._can_start_by_shell(spec):
+            spec = replace(spec, runs_a_shell=True)  # Only the init script can keep its secrets out of the commit.
         self._create(with_init_script(spec, relays_signals=True, exports=_exports_of(spec)))
 
         def relay(_: int, number: int) -> bool:
@@ -149,6 +151,14 @@ class Docker:
         variables = [f"--env={entry}" for entry in (mark, *map("=".join, env.items()))]
         argv = [self.client.program, "exec", *_stdin_flags(), *variables, name, *command]
         return monitor.run_client(argv, self.client.env, relay).code
+
+    def _can_start_by_shell(self, spec: ContainerSpec) -> bool:
+        """Whether the image has /bin/sh, and the step's command would lose nothing below the init script."""
+        has_plain_names = all(map(VARIABLE_NAME.fullmatch, spec.image.env | spec.env))  # Dash drops any other.
+        if not spec.argv or not has_plain_names or os.isatty(0):
+            return False
+        flags = ["--rm", "--pull=never", "--network=none", "--workdir=/", f"--name={spec.name}-shell"]
+        return self.client.call(["run", *flags, "--entrypoint=/bin/sh", spec.image.name, "-c", ":"], _TIMEOUT).succeeded
 
     def _create(self, spec: ContainerSpec) -> None:
         attempt, name = spec.attempt, spec.name
