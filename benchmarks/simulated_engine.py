@@ -12,7 +12,7 @@ from batchctl.core.model.cluster import Capacity, Cluster, Node
 from batchctl.core.model.records import Attempt, AttemptId, Slot
 from batchctl.core.model.reports import Ended, Started
 from batchctl.engines.engine import Assignment, Listener
-from batchctl.engines.local.sampling import Sample
+from batchctl.engines.sampling import Sample
 from batchctl.runner.protocol import Launch
 from batchctl.spec.spec import MILLI, Step
 

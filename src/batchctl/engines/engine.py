@@ -11,7 +11,7 @@ from batchctl.core.model.decision import Order
 from batchctl.core.model.records import Attempt, AttemptId, Slot
 from batchctl.core.model.reports import Report
 from batchctl.engines.gateway import Answerer
-from batchctl.engines.local.sampling import Sample, Target
+from batchctl.engines.sampling import Sample, Target
 from batchctl.runner.protocol import Launch
 
 

@@ -35,9 +35,8 @@ class BlobCollector:
     async def remove_unused(self) -> float | None:
         """Checks the blobs that are due. Returns when the next one is."""
         while (next_check := self._table.next_check()) is not None and next_check <= time.time():
-            await uninterrupted(
-                self._check_due()
-            )  # Quotas and files must follow the rows, even if the caller hangs up.
+            # Quotas and files must follow the rows, even if the caller hangs up.
+            await uninterrupted(self._check_due())
         return next_check
 
     async def _check_due(self) -> None:

@@ -15,7 +15,7 @@ from batchctl.core.model.transitions import TaskState
 from batchctl.core.scheduler import gpus
 from batchctl.core.state.state import State
 from batchctl.engines.engine import Engine
-from batchctl.engines.local.sampling import Sample
+from batchctl.engines.sampling import Sample
 
 # NVML's utilisation covers up to this long. Too high, and a GPU is granted although somebody has begun to use it.
 _GPU_PERIOD = 1.0

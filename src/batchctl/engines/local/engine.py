@@ -31,10 +31,10 @@ from batchctl.engines.local.gpus import LocalGpus
 from batchctl.engines.local.placement import may_move
 from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.runners import Runners
-from batchctl.engines.local.sampling import Sample
 from batchctl.engines.local.tracking import TrackedAttempts
 from batchctl.engines.local.user_files import UserFiles, give_to_user, why_not_as_user
 from batchctl.engines.messages import order_message, report_from, start_message
+from batchctl.engines.sampling import Sample
 from batchctl.errors import CannotServe, WrongState
 from batchctl.os_users import OsUser
 from batchctl.runner import protocol

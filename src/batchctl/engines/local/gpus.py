@@ -8,8 +8,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from batchctl.core.model.cluster import Gpu, GpuProcess
-from batchctl.engines.local import nvml
-from batchctl.engines.local.sampling import GpuUse, Sample, Sampler, Target
+from batchctl.engines import nvml
+from batchctl.engines.sampling import GpuUse, Sample, Sampler, Target
 
 
 class LocalGpus:

@@ -18,12 +18,12 @@ from batchctl.core.model.records import AttemptId
 from batchctl.core.model.reports import Adopted, Report, Unstarted
 from batchctl.data import artifacts, log_files
 from batchctl.data.log_files import log_path
-from batchctl.engines.local.sampling import Sample, Target
 from batchctl.engines.messages import report_from
 from batchctl.engines.ray import faults
 from batchctl.engines.ray.cluster_view import RayNode
 from batchctl.engines.ray.node import wire
 from batchctl.engines.ray.node.wire import ArtifactsPiece
+from batchctl.engines.sampling import Sample, Target
 from batchctl.runner import logwriter, protocol
 from batchctl.runner.artifacts.copy import sync_directories
 

@@ -12,7 +12,6 @@ from batchctl.core.model.cluster import Cluster
 from batchctl.core.model.decision import Order, Recall, Stop
 from batchctl.core.model.records import AttemptId
 from batchctl.core.model.reports import Ended, Report, Unstarted
-from batchctl.engines.local.sampling import Target
 from batchctl.engines.messages import order_message
 from batchctl.engines.ray import pipe, streams
 from batchctl.engines.ray.agent_client import AgentClient, AgentListener
@@ -22,6 +21,7 @@ from batchctl.engines.ray.cluster_view import ClusterView
 from batchctl.engines.ray.node.wire import Placement, Relayed
 from batchctl.engines.ray.placement_groups import Groups
 from batchctl.engines.ray.slots import Slots
+from batchctl.engines.sampling import Target
 
 _REFRESH_EVERY = 0.5
 _RECOVERY_TIMEOUT = 3.0  # when closing. A node that does not answer must not delay the cleanup of the others.

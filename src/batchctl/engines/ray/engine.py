@@ -20,9 +20,9 @@ from batchctl.core.model.decision import Order
 from batchctl.core.model.records import Attempt, AttemptId, Failure, FailureKind
 from batchctl.core.model.reports import Ended, Unstarted
 from batchctl.engines.engine import Assignment, Listener, target_of
-from batchctl.engines.local.sampling import Sample
 from batchctl.engines.ray import pipe
 from batchctl.engines.ray.heads import Head, HeadDown, HeadError
+from batchctl.engines.sampling import Sample
 from batchctl.runner.protocol import Launch, LogLimits
 
 logger = logging.getLogger(__name__)

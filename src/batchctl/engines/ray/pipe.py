@@ -16,7 +16,7 @@ from batchctl.core.model.records import AttemptId
 from batchctl.core.model.reports import Report
 from batchctl.engines.engine import Assignment
 from batchctl.engines.gateway import Message
-from batchctl.engines.local.sampling import Sample, Target
+from batchctl.engines.sampling import Sample, Target
 from batchctl.runner.protocol import Launch, LogLimits
 
 _LENGTH = struct.Struct("!Q")

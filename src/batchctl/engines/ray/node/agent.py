@@ -16,7 +16,6 @@ from pathlib import Path
 from batchctl import os_users
 from batchctl.engines.gateway import UNAVAILABLE, Message
 from batchctl.engines.local import machine
-from batchctl.engines.local.sampling import Sample, Sampler, Target
 from batchctl.engines.local.user_files import PASSABLE, UserFiles, give_to_user, why_not_as_user
 from batchctl.engines.ray.node import workdirs
 from batchctl.engines.ray.node.attempt import NodeAttempt
@@ -24,6 +23,7 @@ from batchctl.engines.ray.node.supervisor import Supervisor
 from batchctl.engines.ray.node.tunnels import Tunnels
 from batchctl.engines.ray.node.wire import Assign, FromAgent, Hello, Relayed, ToAgent
 from batchctl.engines.ray.node.workdirs import JobDirectories
+from batchctl.engines.sampling import Sample, Sampler, Target
 from batchctl.errors import WrongState
 from batchctl.os_users import OsUser
 from batchctl.runner import protocol

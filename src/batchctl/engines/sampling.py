@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple, TypedDict
 
-from batchctl.engines.local import nvml
+from batchctl.engines import nvml
 from batchctl.runner import protocol
 from batchctl.runner.processes import proc
 
