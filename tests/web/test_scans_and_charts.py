@@ -82,7 +82,7 @@ def test_in_a_graph_no_job_lies_on_another_or_on_an_edge(followed):
 def test_use_over_time_counts_the_part_of_each_step_that_was_run():
     two_long = Runs(Shape(cpu_milli=1000), 0, 2, attempt_count=2, sum_of_starts=0.5 + 0.75, sum_of_ends=2.0 + 2.5)
     one_short = Runs(Shape(cpu_milli=4000, gpu_milli=1000), 3, 3, attempt_count=1, sum_of_starts=3.25, sum_of_ends=3.5)
-    means = Usage.of([two_long, one_short], 0, 5).held
+    means = Usage.from_runs([two_long, one_short], 0, 5).held
     assert [(mean.cpu_milli, mean.gpu_milli) for mean in means] == [(750, 0), (2000, 0), (500, 0), (1000, 250), (0, 0)]
 
 
