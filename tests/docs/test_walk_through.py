@@ -17,7 +17,7 @@ def source_of(dotted_name, path):
 
 
 def test_each_step_quotes_a_line_of_its_function():
-    steps = re.findall(r"(?m)^\| \d+ \| \[`([\w.]+)`\]\(([^)]+)\) \|.*\| (?:`(.+)` )?\|$", PAGE.read_text())
+    steps = re.findall(r"(?m)^\| \d+ \| \[`([\w.]+)`\]\(([^)]+)\) \|.*\| `(.+)` \|$", PAGE.read_text())
 
     assert len(steps) > 10
     assert [(name, line) for name, path, line in steps if line not in source_of(name, path)] == []
