@@ -14,7 +14,11 @@ from batchctl.data import log_files
 from batchctl.data.log_files import TIME_MARK, gaps_path, times_path
 from batchctl.runner import linux
 
-_CHECK_DISK_EVERY = 64 * 1024  # Every running task can overshoot its share by this much.
+# The free space is checked whenever a log has grown by a hundredth of its size, within these bounds. Every running task
+# can overshoot its share by that much.
+_LEAST_BETWEEN_CHECKS = 64 * 1024
+_MOST_BETWEEN_CHECKS = 1024 * 1024
+_LARGE_LOG = 1024 * 1024
 _MOST_GAPS = 1000
 # A log may take this fraction of the disk that is free above the reserve. If it is too high, a few large logs leave
 # little for the next job. If it is too low, logs are cut although there was space.
@@ -58,7 +62,10 @@ class LogWriter:
 
     def write(self, data: bytes, written_at: float = 0.0) -> None:
         """`written_at` is when the task printed the bytes, or 0 if that was about when it printed the last ones."""
-        self.check_not_deleted()
+        # An fstat before every write would slow a fast writer by a tenth. So a large log is checked only with each new
+        # `written_at`, which comes up to ten times a second.
+        if written_at or self.size < _LARGE_LOG or self._fd is None:
+            self.check_not_deleted()
         start = self.size
         self.size += len(data)
         try:
@@ -117,7 +124,8 @@ class LogWriter:
                 self._fit_cap_to(disk, stored=offset - self._dropped)
             if disk.f_bavail * disk.f_frsize < self._disk_floor:
                 return False
-        self._check_disk_at = _LEAST_CAP if is_small else offset + _CHECK_DISK_EVERY
+        step = min(max((offset - self._dropped) // 100, _LEAST_BETWEEN_CHECKS), _MOST_BETWEEN_CHECKS)
+        self._check_disk_at = _LEAST_CAP if is_small else offset + step
         return True
 
     def _fit_cap_to(self, disk: os.statvfs_result, stored: int) -> None:
