@@ -40,6 +40,8 @@ def refill_or_recall(state: State, now: float) -> None:
 def _refill(state: State, live: LiveJob, slot_count: int, now: float) -> None:
     most = _MOST_ATTEMPTS_FOR_A_WORKER if live.job.policy.pool else _MOST_ATTEMPTS
     depth = prefetch_depth(live.mean_duration, slot_count, most)
+    if depth <= 1:  # Every slot has one attempt already. This spares a large cluster a pass through all its slots.
+        return
     for slot in live.slots.values():
         while not slot.is_sealed and len(slot.queue) < depth:
             if not assign(state, live, slot.record, now):
