@@ -35,6 +35,7 @@ class _Dispatch:
 
     def __init__(self, state: State, priority: int, now: float) -> None:
         self._state = state
+        self._queue = state.queue  # Unlike `state.queue`, it does not first rank the jobs that have changed.
         self._now = now
         self._priority = priority  # No job that is still to come has a higher one.
         self._placer = Placer(state.reservations)
@@ -52,6 +53,8 @@ class _Dispatch:
                     state.queue.skip(live.job)
                 elif not self._start(live):
                     blocked.evict_or_reserve(live)
+                elif len(live.slots) > 1:
+                    self._start_more_if_alone(live)
             if blocked.is_nothing_left:
                 break
         blocked.park()
@@ -68,9 +71,16 @@ class _Dispatch:
                 slot.is_sealed = True  # A second task might not end before the reserved capacity is needed.
         return bool(places)
 
+    def _start_more_if_alone(self, live: LiveJob) -> None:
+        """Gives further slots to the only job in the queue, which need not be ranked and searched for after each."""
+        state = self._state
+        if state.queue.holds_only(live.job) and not state.limits.ceilings(live.job.user):
+            while live.wants_a_slot and self._start(live):
+                pass
+
     def _open_slot(self, live: LiveJob, place: Place) -> LiveSlot:
         state = self._state
-        state.queue.note_served(live.job)
+        self._queue.note_served(live.job)
         self._blocked.note_started(live, place)
         record = Slot(state.slots.next_number, place.node, place.gpus)
         assign(state, live, record, self._now)

@@ -66,6 +66,9 @@ class Queue:
         """All jobs in the queue, in no order."""
         return itertools.chain.from_iterable(subqueue.jobs for subqueue in self._subqueues.values())
 
+    def holds_only(self, job: Job) -> bool:
+        return list(itertools.islice(self.waiting(), 2)) == [job.id]
+
     @property
     def has_parked(self) -> bool:
         return bool(self._parked)
