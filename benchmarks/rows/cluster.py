@@ -5,6 +5,7 @@ Tasks are said to take a minute, so none is prefetched, and each is a decision o
 """
 
 import asyncio
+import gc
 import math
 import os
 import time
@@ -103,6 +104,7 @@ async def drive(app: App, engine: SimulatedEngine, load: str, plan: Plan) -> Res
 def run(load: str, nodes: int, plan: Plan) -> Result:
     async def serve(home: Home) -> Result:
         async with running_app(home, Settings(), dispatch=True) as app:
+            gc.freeze()  # As a server does. Otherwise the slowest read is a collection that walks every module.
             return await drive(app, engine, load, plan)
 
     engine = SimulatedEngine(nodes, task_seconds=0.001 if load == "short" else 60)
