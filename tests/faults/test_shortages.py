@@ -134,7 +134,7 @@ def test_a_result_that_finds_the_disk_full_and_no_server_is_kept(serve, gate):
 
 def test_closing_a_client_ends_its_streams_after_a_refusal_too(serve):
     server = serve()
-    job_id = server.wait(server.submit("true")).job_id
+    job_id = server.wait(server.submit("seq 10000")).job_id  # Its log is a file, which takes a descriptor to read.
     with ThreadPoolExecutor() as threads, Client(home=server.home, timeout=1) as client:
         events = client.events(after_sequence=1, follow=True)  # It has no deadline, so a slow machine cannot fail it.
         next(events)
