@@ -45,7 +45,8 @@ def test_a_program_shares_the_files_variables_and_processes_of_the_container(ser
         keys.put(b"\x03") if tty else process.signal(signal.SIGUSR1)
         assert process.wait().exit_code == code
 
-    process = job.exec(["sleep", "600"])
+    process = job.exec(["sh", "-c", "echo inside; exec sleep 600"])
+    assert next(process.output()).stdout == b"inside\n"  # Until then, a cancel can keep it from starting.
     job.cancel()
     assert process.wait().exit_code > 128
 
