@@ -1,5 +1,6 @@
 """An output replaces an earlier run's, and never an input or the output of another task."""
 
+import errno
 import os
 import tempfile
 
@@ -122,6 +123,18 @@ def test_a_users_file_in_an_output_directory_below_the_inputs_is_not_replaced(ru
         (tmp_path / "in/edited/a.jpg").unlink()
         for _ in range(2):  # A job's own output may be replaced.
             assert counts_of(run(line, **options)) == {"total": 1, "succeeded": 1}
+
+
+def test_a_users_file_is_also_kept_on_a_file_system_without_extended_attributes(run, make, monkeypatch):
+    def getxattr(*_, **__):
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+
+    monkeypatch.setattr(os, "getxattr", getxattr)
+    line, options = 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', {"each_file": "in/**", "output_dir": "in/edited"}
+    make("in/a.jpg", "in/b.jpg", "in/edited/a.jpg")
+    with pytest.raises(InvalidRequest, match=r"could replace .*a\.jpg.*no extended attributes"):
+        run(line, **options)
+    assert counts_of(run(line, skip_existing=True, **options)) == {"total": 1, "succeeded": 1}
 
 
 def test_copied_outputs_are_counted_and_each_fix_that_the_error_names_works(run, make, tmp_path):

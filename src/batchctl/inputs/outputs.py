@@ -61,9 +61,7 @@ def replaceable(paths: Iterable[str], names: Collection[str]) -> list[str]:
 
 
 def not_published(paths: Iterable[str], output_dir: str) -> list[str]:
-    """Those of the files below `output_dir` that are no task's output, as far as the file system can record that."""
-    if not provenance.is_supported(output_dir):
-        return []
+    """Those of the files below `output_dir` that are not known as a task's output. Some file systems know of none."""
     unmarked = (path for path in paths if provenance.read(f"{output_dir}/{path}") is None)
     # An output that is a hard link gets no provenance, and replacing one of a file's names loses nothing.
     return [path for path in unmarked if _has_one_name(f"{output_dir}/{path}")]
