@@ -6,6 +6,7 @@ import stat
 import pytest
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
+from batchctl.v1 import job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from harness.conditions import counter, until
 from harness.server import cause_of, counts_of, refused, state_of
@@ -143,6 +144,20 @@ def test_no_more_than_max_parallel_run_and_the_limit_can_be_changed(server, gate
 
     gate.wait_until_reached(5)
     assert (len(server.attempts(job_id)), server.job(job_id).spec.max_parallel) == (5, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", ["", "true"])
+def test_short_tasks_have_their_start_and_their_process_however_they_end(server, setup):
+    line = "echo $$; exit $((BATCH_TASK_INDEX % 2))"
+    job = server.wait(server.submit(line, setup=setup, task_count=200, max_parallel=1))
+
+    assert counts_of(job) == {"total": 200, "succeeded": 100, "failed": 100}
+    phases = ["ASSIGNED", "SETUP", "RUN"] if setup else ["ASSIGNED", "RUN"]
+    for attempt in server.attempts(job.job_id):
+        assert [job_pb2.PhaseKind.Name(phase.kind).removeprefix("PHASE_KIND_") for phase in attempt.phases] == phases
+        assert attempt.start_time.ToNanoseconds() < attempt.end_time.ToNanoseconds()
+        assert setup or attempt.pid == int(server.log(job.job_id, task_index=attempt.task_index))
 
 
 @pytest.mark.slow

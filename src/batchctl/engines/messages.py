@@ -12,26 +12,28 @@ from batchctl.runner import protocol
 def start_message(
     launch: protocol.Launch, assignments: Iterable[Assignment], log_limits: protocol.LogLimits
 ) -> protocol.Start:
-    return protocol.Start(
-        type="start",
-        launch=launch,
-        log_limits=log_limits,
-        assignments=[
-            protocol.Assignment(
-                id=str(assignment.attempt_id),
-                slot=assignment.slot.worker or str(assignment.slot.number),
-                env=assignment.env,
-                identity=assignment.identity,
-                log=assignment.log,
-                output=assignment.output,
-                is_for_worker=bool(assignment.slot.worker),
-                hosts=list(assignment.hosts),
-                is_prefetched=assignment.is_prefetched,
-                upcoming_input=assignment.upcoming_input,
-            )
-            for assignment in assignments
-        ],
-    )
+    return {
+        "type": "start",
+        "launch": launch,
+        "log_limits": log_limits,
+        "assignments": [*map(_assignment, assignments)],
+    }
+
+
+def _assignment(assignment: Assignment) -> protocol.Assignment:
+    slot = assignment.slot
+    return {
+        "id": str(assignment.attempt_id),
+        "slot": slot.worker or str(slot.number),
+        "env": assignment.env,
+        "identity": assignment.identity,
+        "log": assignment.log,
+        "output": assignment.output,
+        "is_for_worker": bool(slot.worker),
+        "hosts": [*assignment.hosts],
+        "is_prefetched": assignment.is_prefetched,
+        "upcoming_input": assignment.upcoming_input,
+    }
 
 
 def order_message(order: Order) -> protocol.ToRunner:
@@ -50,6 +52,8 @@ def order_message(order: Order) -> protocol.ToRunner:
 
 def report_from(message: protocol.Progress) -> Progress:
     attempt_id = AttemptId.parse(message["id"])
+    if message["type"] == "ended":
+        return _ended_from(message, attempt_id)
     if message["type"] == "started":
         return Started(attempt_id, message["time"], message["pid"])
     if message["type"] == "printed":
@@ -60,8 +64,10 @@ def report_from(message: protocol.Progress) -> Progress:
         return SetUp(attempt_id, message["time"])
     if message["type"] == "probed":
         return Probed(attempt_id, message["time"], message["address"], message["error"])
-    if message["type"] == "at_barrier":
-        return AtBarrier(attempt_id, message["step"])
+    return AtBarrier(attempt_id, message["step"])
+
+
+def _ended_from(message: protocol.Ended, attempt_id: AttemptId) -> Ended:
     failure = message["failure"]
     return Ended(
         attempt_id,
@@ -77,4 +83,5 @@ def report_from(message: protocol.Progress) -> Progress:
         warning=message.get("warning"),
         result=message.get("result"),
         log_size=message.get("log_size"),
+        started=Started(attempt_id, message["started_at"], message.get("pid")) if "started_at" in message else None,
     )

@@ -378,7 +378,10 @@ class Attempt:
             self.proceed()
 
     def _report(self, report: Pull | SetUp | Probed | AtBarrier, within: float = REPORT_DELAY) -> None:
-        self._context.link.send_line(self._context.journal.note(report), within)
+        link = self._context.link
+        if started := link.take_back_start(self.id):  # It must come before this report, so it cannot join the result.
+            link.send(started, within)
+        link.send_line(self._context.journal.note(report), within)
 
     # Attempts with an output.
 

@@ -48,5 +48,8 @@ class Context(NamedTuple):
         return Context(reactor, *self[1:])  # `_replace` takes several times as long.
 
     def report_start(self, started: Started, slot: str) -> None:
-        """The report is delayed, so that it can share a commit with the attempt's result."""
-        self.link.send(started, LONGEST_REPORT_DELAY if self.slots.waiting_ids(slot) else REPORT_DELAY)
+        """The report is delayed to share a commit with the result. In a slot of short tasks it may join the result."""
+        if self.slots.waiting_ids(slot):
+            self.link.send_start(started, LONGEST_REPORT_DELAY)
+        else:
+            self.link.send(started, REPORT_DELAY)

@@ -307,6 +307,9 @@ class Ended(TypedDict):
     warning: NotRequired[str]
     result: NotRequired[str]  # a JSON object
     log_size: NotRequired[int]
+    # These two stand in for a `Started` that was not sent, as the attempt ended so soon.
+    started_at: NotRequired[float]
+    pid: NotRequired[int]
 
 
 Progress = Started | Pull | SetUp | Probed | AtBarrier | Printed | Ended

@@ -20,19 +20,19 @@ class ResultBuilder:
     """Fills in the report `ended` as an attempt's steps exit."""
 
     def __init__(self, attempt_id: str) -> None:
-        self.ended = Ended(
-            type="ended",
-            id=attempt_id,
-            time=time.time(),
-            exit_code=None,
-            signal=None,
-            failure=None,
-            stopped=False,
-            warned_at=None,
-            collecting_at=None,
-            peak_memory=None,
-            cpu_time=None,
-        )
+        self.ended: Ended = {
+            "type": "ended",
+            "id": attempt_id,
+            "time": time.time(),
+            "exit_code": None,
+            "signal": None,
+            "failure": None,
+            "stopped": False,
+            "warned_at": None,
+            "collecting_at": None,
+            "peak_memory": None,
+            "cpu_time": None,
+        }
         self._has_exit_code = False
 
     @property

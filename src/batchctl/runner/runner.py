@@ -202,6 +202,8 @@ class Runner:
             return
         if log := self._unreported_logs.pop(result["id"], None):
             log.finish(result)
+        if started := self._link.take_back_start(result["id"]):  # One report costs the server less than two.
+            result["started_at"], result["pid"] = started["time"], started["pid"]
         self._has_unsynced_results = True
         self._link.send_line(self._journal.note(result), within)
 

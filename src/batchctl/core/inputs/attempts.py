@@ -28,6 +28,8 @@ from batchctl.core.state.live import LiveJob
 from batchctl.core.state.state import State
 
 _FORGOTTEN = Failure(FailureKind.LOST, "lost: its node has no record of it, so its outcome is unknown")
+# Cached, because looking up an enum's member is slow.
+_ASSIGNED, _RUNNING, _FAILED = TaskState.ASSIGNED, TaskState.RUNNING, TaskState.FAILED
 
 
 def on_report(state: State, report: Report, now: float) -> None:
@@ -42,16 +44,17 @@ def on_report(state: State, report: Report, now: float) -> None:
         if isinstance(report, Adopted | Unstarted):
             _on_prefetched_job_not_begun(state, live, attempt, report, now)
             return
-        attempt = job_prefetch.note_begun(state, live, attempt, getattr(report, "time", now), now)
+        first = report.started or report if isinstance(report, Ended) else report
+        attempt = job_prefetch.note_begun(state, live, attempt, getattr(first, "time", now), now)
     if live.unconfirmed and isinstance(report, Ended | Adopted | Unstarted):
         live.unconfirmed.pop(attempt.id.task_index, None)
         state.mark_changed(live)
 
     match report:
-        case Started():
-            _on_started(state, live, attempt, report, now)
         case Ended():
             _on_ended(state, live, attempt, report, now)
+        case Started():
+            _on_started(state, live, attempt, report, now)
         case Pull():
             state.put_attempt(replace(attempt, pull_started_at=report.time, pulled_at=report.end))
         case SetUp():
@@ -69,12 +72,12 @@ def on_report(state: State, report: Report, now: float) -> None:
 
 
 def _on_started(state: State, live: LiveJob, attempt: Attempt, report: Started, now: float) -> None:
-    if attempt.state is TaskState.RUNNING:
+    if attempt.state is _RUNNING:
         return
     if attempt.stop_reason and attempt.stop_reason is StopReason.WITHDRAWN:  # The recall came too late.
         attempt = replace(attempt, stopped_at=None, stop_reason=None)
     set_up_at = None if live.job.policy.has_setup else report.time
-    attempt = replace(attempt, state=TaskState.RUNNING, pid=report.pid, started_at=report.time, set_up_at=set_up_at)
+    attempt = replace(attempt, state=_RUNNING, pid=report.pid, started_at=report.time, set_up_at=set_up_at)
     state.put_attempt(attempt)
     state.emit_task_event(TaskEventType.STARTED, attempt, now)
     if live.job.started_at is None:
@@ -85,12 +88,11 @@ def _on_started(state: State, live: LiveJob, attempt: Attempt, report: Started, 
 
 
 def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now: float) -> None:
+    if attempt.state is _ASSIGNED and (started := _start_implied_by(report)):
+        _on_started(state, live, attempt, started, now)
+        attempt = live.on_nodes[attempt.id.task_index]
     if report.warning and not live.job.warning:
         state.put_job(replace(live.job, warning=report.warning))
-    if attempt.state is TaskState.ASSIGNED and not report.stopped and not report.failure:
-        # It succeeded, so it did start, and that report was lost.
-        _on_started(state, live, attempt, Started(attempt.id, report.time, pid=None), now)
-        attempt = live.on_nodes[attempt.id.task_index]
     if live.job.policy.is_gang:
         gangs.on_task_left(state, live, report, now)
         return
@@ -111,12 +113,18 @@ def _on_ended(state: State, live: LiveJob, attempt: Attempt, report: Ended, now:
         job_prefetch.note_duration(state, live.job, duration, now)
 
     retry = None
-    if ended.state is TaskState.FAILED and not live.is_cancelled(attempt):
+    if ended.state is _FAILED and not live.is_cancelled(attempt):
         retry = outcomes.retry_of(live.job.policy, ended, now)
     if retry:
         outcomes.retry_task(state, ended, retry, now)
     else:
         outcomes.end_task(state, live, ended, now)
+
+
+def _start_implied_by(report: Ended) -> Started | None:
+    if report.started or report.stopped or report.failure:
+        return report.started
+    return Started(report.attempt_id, report.time, pid=None)  # It succeeded, so it started, and that report was lost.
 
 
 def _on_probed(state: State, attempt: Attempt, report: Probed) -> None:
@@ -152,7 +160,7 @@ def _on_adopted(state: State, live: LiveJob, attempt: Attempt, now: float) -> No
 
 
 def _on_unstarted(state: State, live: LiveJob, attempt: Attempt, report: Unstarted, now: float) -> None:
-    if attempt.state is TaskState.RUNNING:
+    if attempt.state is _RUNNING:
         _on_ended(state, live, attempt, Ended(attempt.id, now, failure=_FORGOTTEN), now)
     elif live.job.policy.is_gang:
         gangs.on_task_left(state, live, report, now)

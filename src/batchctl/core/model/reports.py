@@ -67,6 +67,7 @@ class Ended(Struct, frozen=True):
     warning: str | None = None  # for its job
     result: str | None = None
     log_size: int | None = None
+    started: Started | None = None  # if that was not reported by itself
 
 
 class Placed(Struct, frozen=True):

@@ -16,10 +16,7 @@ class _Tracked(Struct):
     runner: RunnerHandle | None  # None if the engine itself has ended the attempt
     slot: int | None = None  # its number, if this server has started the runner
     reports: list[Progress] = []
-
-    @property
-    def has_ended(self) -> bool:
-        return bool(self.reports) and isinstance(self.reports[-1], Ended)
+    has_ended: bool = False
 
 
 class TrackedAttempts:
@@ -33,7 +30,8 @@ class TrackedAttempts:
         return attempt_id in self._by_id
 
     def add(self, attempt_id: AttemptId, runner: RunnerHandle | None, slot: int | None = None) -> None:
-        self.remove(attempt_id)
+        if attempt_id in self._by_id:
+            self.remove(attempt_id)
         self._by_id[attempt_id] = _Tracked(runner, slot)
         self._counts[runner] += 1
         if runner and slot is not None:
@@ -57,6 +55,7 @@ class TrackedAttempts:
         tracked = self._by_id[report.attempt_id]
         if not tracked.has_ended:
             tracked.reports.append(report)
+            tracked.has_ended = isinstance(report, Ended)
             self._listener.on_report(report)
 
     def report_failure(self, attempt_id: AttemptId, kind: FailureKind, message: str) -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from batchctl.runner import linux
 from batchctl.runner.event_loop import Callback, Reactor
 from batchctl.runner.ipc.json_lines import Decoder, encode
-from batchctl.runner.protocol import FromRunner, Hello, ToRunner
+from batchctl.runner.protocol import FromRunner, Hello, Started, ToRunner
 
 _READ_SIZE = 64 * 1024
 # How long a report that frees no slot is delayed, so that a short task starts and ends in one commit. Too high, and
@@ -69,6 +69,7 @@ class ServerLink:
         self._decoder = Decoder()
         self._queued: list[bytes] = []
         self._queued_at = 0.0
+        self._starts: dict[str, tuple[int, Started]] = {}  # by attempt, each with its place among the queued lines
         self._outbox: Outbox | None = None
         self.due_at = math.inf  # when `flush` must next be called, on the monotonic clock
         listener.setblocking(False)
@@ -91,6 +92,17 @@ class ServerLink:
             if (due_at := time.monotonic() + within) < self.due_at:
                 self.due_at = due_at
 
+    def send_start(self, started: Started, within: float) -> None:
+        """Like `send`, for a report that `take_back_start` may yet ask for."""
+        if self._server:
+            self._starts[started["id"]] = len(self._queued), started
+            self.send_line(b"", within)
+
+    def take_back_start(self, attempt_id: str) -> Started | None:
+        """Returns the report that `send_start` has queued, unless it has been sent."""
+        queued = self._starts.pop(attempt_id, None)
+        return queued[1] if queued else None
+
     def postpone(self, longest: float) -> None:
         """Lets the messages that are not due yet wait until the first of them is that old."""
         if time.monotonic() < self.due_at:
@@ -98,8 +110,13 @@ class ServerLink:
 
     def flush(self) -> None:
         if self._outbox and (self._outbox.is_backed_up or time.monotonic() >= self.due_at):
+            for position, started in self._starts.values():
+                self._queued[position] = encode(started)
             self._outbox.send(b"".join(self._queued))
-            self._queued, self.due_at = [], math.inf
+            self._clear_queue()
+
+    def _clear_queue(self) -> None:
+        self._queued, self._starts, self.due_at = [], {}, math.inf
 
     def _accept(self) -> None:
         try:
@@ -135,8 +152,7 @@ class ServerLink:
         server.close()
         self._server = self._outbox = None
         self._decoder = Decoder()
-        self._queued = []
-        self.due_at = math.inf
+        self._clear_queue()
         self._reactor.watch(self._listener.fileno(), self._accept)
 
 
