@@ -31,6 +31,7 @@ class _Group:
 
     syncs: dict[str, int] = field(default_factory=dict)  # by attempt, the number of the sync that saves its mark
     duration: float = math.inf  # of the slot's tasks, which is kept while its queue runs empty for a moment
+    least_marked: float = 0  # With fewer, the slot could use up its marks before the next sync has finished.
     active_at: float = 0  # when the slot last began an attempt, or could have
 
 
@@ -58,11 +59,9 @@ class Marks:
         attempt_id, slot = assignment["id"], assignment["slot"]
         group = self._groups.get(slot) or self._groups.setdefault(slot, _Group())
         group.active_at = time.monotonic()
-        duration = group.duration = self._slots.latest_duration(slot, group.duration)
-        runs_low = len(group.syncs) < min(1 + self._lead / duration, len(self._slots.waiting_ids(slot)))
+        runs_low = len(group.syncs) < group.least_marked and len(group.syncs) < len(self._slots.waiting_ids(slot))
         if runs_low or attempt_id not in group.syncs:
-            count = 1 if duration > _LONG_TASK else 2 + int((self._lead + _GROUP_TIME) / duration)
-            self._mark(slot, group, count)
+            self._mark_more(slot, group)
         if group.syncs[attempt_id] > self._finished:
             self._paused.add(slot)
             self._slots.pause(slot)
@@ -77,7 +76,10 @@ class Marks:
         if assignment["id"] in self._journal.marked:
             self._unmark([assignment["id"]])
 
-    def _mark(self, slot: str, group: _Group, count: int) -> None:
+    def _mark_more(self, slot: str, group: _Group) -> None:
+        duration = group.duration = self._slots.latest_duration(slot, group.duration)
+        group.least_marked = 1 + self._lead / duration
+        count = 1 if duration > _LONG_TASK else 2 + int((self._lead + _GROUP_TIME) / duration)
         upcoming = itertools.islice(self._slots.waiting_ids(slot), count)
         ids = [attempt_id for attempt_id in upcoming if attempt_id not in group.syncs]
         if not self._is_watching:

@@ -15,7 +15,7 @@ from batchctl.core.state.state import State
 _SECONDS_OF_WORK = 0.1
 # A Ray node that dies cannot prove that a prefetched attempt never started. So each slot can lose up to this many.
 _MOST_ATTEMPTS = 64
-_MOST_ATTEMPTS_FOR_A_WORKER = 256  # A pool's worker would finish 64 before the next commit.
+_MOST_ATTEMPTS_FOR_A_WORKER = 512  # A pool's worker can finish half as many before the next commit.
 # Over all slots. Too low makes slots wait for commits; too high makes one commit of a large cluster take seconds.
 _MOST_ATTEMPTS_IN_ALL = 8192
 _WEIGHT_OF_THE_LATEST = 0.25
