@@ -72,9 +72,9 @@ class _Dispatch:
         return bool(places)
 
     def _start_more_if_alone(self, live: LiveJob) -> None:
-        """Gives further slots to the only job in the queue, which need not be ranked and searched for after each."""
+        """Gives further slots to the only job that is left, which need not be ranked and searched for after each."""
         state = self._state
-        if state.queue.holds_only(live.job) and not state.limits.ceilings(live.job.user):
+        if state.queue.is_alone(live.job) and not state.limits.ceilings(live.job.user):
             while live.wants_a_slot and self._start(live):
                 pass
 

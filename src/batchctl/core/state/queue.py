@@ -66,8 +66,12 @@ class Queue:
         """All jobs in the queue, in no order."""
         return itertools.chain.from_iterable(subqueue.jobs for subqueue in self._subqueues.values())
 
-    def holds_only(self, job: Job) -> bool:
-        return list(itertools.islice(self.waiting(), 2)) == [job.id]
+    def is_alone(self, job: Job) -> bool:
+        """Whether the job is the only one left for the current search."""
+        if len(self._subqueues) > len(self._skipped) + 1:
+            return False
+        left = (subqueue.jobs for subqueue in self._subqueues.values() if subqueue not in self._skipped)
+        return list(itertools.islice(itertools.chain.from_iterable(left), 2)) == [job.id]
 
     @property
     def has_parked(self) -> bool:

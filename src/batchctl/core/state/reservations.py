@@ -125,16 +125,21 @@ class Reservation:
         """When enough will be free, if tasks end at their time limits, and those that have none at `without_limit`."""
         start = self._now
         for node, lacking in self._shortages():
-            ends = {slot: slot.ends_by(self._now) or without_limit for slot in self._blockers(node, lacking)}
+            start = max(start, self._end_of_shortage(node, lacking, without_limit))
+            if start == math.inf:
+                break
+        return start
+
+    def _end_of_shortage(self, node: str, lacking: Resource, without_limit: float) -> float:
+        limits = {slot: slot.ends_by(self._now) for slot in self._blockers(node, lacking)}
+        if any(limits.values()):
+            ends = {slot: end or without_limit for slot, end in limits.items()}
             free = self._ledger.free.copy([node])
             for slot in sorted(ends, key=ends.__getitem__):
                 free.release([slot])
                 if lacking not in self.shortfall(free, node):
-                    start = max(start, ends[slot])
-                    break
-            else:
-                start = max(start, without_limit)
-        return start
+                    return ends[slot]
+        return without_limit
 
 
 class Reservations:
