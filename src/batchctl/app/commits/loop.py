@@ -33,7 +33,6 @@ _Arguments = ParamSpec("_Arguments")
 
 _RECOVERY_DELAY = 1.0
 _MANY_REQUESTS = 4  # in the last commit and the next together. Fewer callers would lose more by waiting than they gain.
-_MANY_ATTEMPTS = 8
 _BATCHING_STEP = 0.001
 _LONGEST_BATCHING = 0.008
 _STOPPING = "the server is stopping. Call again when it is back."
@@ -135,9 +134,6 @@ class CommitLoop:
             while len(machine.requests) > count and time.monotonic() < deadline:
                 count = len(machine.requests)
                 await asyncio.sleep(_BATCHING_STEP)
-        elif len(machine.state.decision.attempts) >= _MANY_ATTEMPTS:
-            # Calls that came during these reports are answered now, or they would wait for the decision too.
-            await asyncio.sleep(_BATCHING_STEP)
 
     # Other ways to read and write.
 
