@@ -19,8 +19,9 @@ from batchctl.core.inputs.attempts import on_report
 from batchctl.core.model.cluster import Capacity, Cluster, Node
 from batchctl.core.model.reports import Adopted
 from batchctl.core.state.state import State
+from batchctl.serialization import from_json
 from batchctl.spec.spec import JobSpec
-from batchctl.store import rows, tables
+from batchctl.store import tables
 from batchctl.store.store import Store
 from harness.cloud_batch import CloudBatch
 from harness.server import counts_of
@@ -146,7 +147,7 @@ def test_a_pool_of_format_1_keeps_its_running_worker_and_that_workers_task(tmp_p
 
 
 def test_what_a_stored_spec_leaves_out_keeps_its_meaning():
-    spec = rows.from_json('{"steps": [{}]}', JobSpec)
+    spec = from_json('{"steps": [{}]}', JobSpec)
 
     assert not_empty(spec) == {
         "steps": [{}],

@@ -6,10 +6,11 @@ import socket
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from batchctl.api import statuses
 from batchctl.api.statuses import Context
@@ -120,8 +121,7 @@ def _request(peer: str, server: Address) -> bytes:
     )
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """What a servicer's method gets beside its request."""
 
     by: Principal

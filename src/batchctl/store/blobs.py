@@ -263,7 +263,7 @@ class BlobTables:
         rows = [(owner, holder, digest, size) for digest, size in sizes.items()]
         self._insert(_HOLD, ("owner", "holder", "hash", "size"), rows)
 
-    def _insert(self, statement: Insert, names: Sequence[str], rows: Sequence[prepared.Row]) -> None:
+    def _insert(self, statement: Insert, names: tuple[str, ...], rows: Sequence[prepared.Row]) -> None:
         if rows:
             prepared.write(self._driver, statement, names, rows)
 

@@ -56,7 +56,12 @@ def copy(source: Path, target: Path) -> None:
 def _engine(path: Path, options: str, pragmas: Sequence[str]) -> Engine:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(
-            f"{path.as_uri()}?{options}", uri=True, timeout=BUSY_TIMEOUT, isolation_level=None, check_same_thread=False
+            f"{path.as_uri()}?{options}",
+            uri=True,
+            timeout=BUSY_TIMEOUT,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=prepared.CACHED_STATEMENTS,
         )
         for pragma in pragmas:
             connection.execute(f"PRAGMA {pragma}")

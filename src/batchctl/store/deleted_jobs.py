@@ -24,6 +24,7 @@ from sqlalchemy import (
 )
 
 from batchctl.core.model.records import Job, JobKind
+from batchctl.serialization import from_json, to_json
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query
@@ -67,11 +68,11 @@ class DeletedJobs:
         self._all = connections.all
 
     def find(self, job_id: int) -> Job | None:
-        return next((rows.from_json(row.record, Job) for row in self._all(_RECORD, id=job_id)), None)
+        return next((from_json(row.record, Job) for row in self._all(_RECORD, id=job_id)), None)
 
     def of_pipeline(self, pipeline_id: int) -> list[DeletedJob]:
         found = self._all(select(deleted_jobs).where(deleted_jobs.c.pipeline_id == pipeline_id))
-        return [DeletedJob(rows.from_json(row.record, Job), row.name) for row in found]
+        return [DeletedJob(from_json(row.record, Job), row.name) for row in found]
 
     def made_by_request(self, request_id: str, user: str) -> str | None:
         """The title, such as "job 7", of what this request made, if that was deleted in the last day."""
@@ -100,7 +101,7 @@ def _remember(connection: Connection, job_ids: Collection[int], now: float) -> N
     needed = select(jobs, pipeline_id, submissions.c.name).join(submissions).where(of_them, is_needed)
     for row in connection.execute(needed).all():
         keys = {"id": row.id, "retry_of": row.retry_of, "pipeline_id": row.pipeline_id}
-        connection.execute(insert(deleted_jobs), {**keys, "name": row.name, "record": rows.to_json(rows.job_from(row))})
+        connection.execute(insert(deleted_jobs), {**keys, "name": row.name, "record": to_json(rows.job_from(row))})
     requests = select(REQUESTER, submissions.c.request_id, TITLE, literal(now)).join_from(jobs, submissions)
     connection.execute(
         insert(deleted_requests)

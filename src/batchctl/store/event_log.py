@@ -16,6 +16,7 @@ from sqlalchemy import Select, bindparam, func, select
 
 from batchctl.core.model.events import Event, JobEventType, PoolEventType
 from batchctl.core.model.transitions import JobState
+from batchctl.serialization import to_json
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
 from batchctl.store.prepared import Query, Row
@@ -57,7 +58,7 @@ def runs_of(events: Sequence[Event], sequence: int) -> Iterator[Row]:
     for job_id, of_job in groupby(events, attrgetter("job_id")):
         while run := list(islice(of_job, _LONGEST_RUN)):
             sequence += len(run)
-            yield sequence, job_id, len(run), rows.to_json(run)
+            yield sequence, job_id, len(run), to_json(run)
 
 
 class EventLog:

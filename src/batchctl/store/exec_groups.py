@@ -1,19 +1,19 @@
 """The records of groups of programs that were run beside a task. They go when their job is deleted."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
 
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, func, insert, select, tuple_, update
 
+from batchctl.serialization import from_json, to_json
 from batchctl.store.connections import ReadConnections
-from batchctl.store.rows import from_json, to_json
 from batchctl.store.tables import exec_groups
 
 _KEY = tuple_(*exec_groups.primary_key)
 
 
-@dataclass(frozen=True, slots=True)
-class ExecGroup:
+class ExecGroup(Struct, frozen=True):
     job_id: int
     task_index: int
     attempt: int

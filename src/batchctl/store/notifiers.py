@@ -9,7 +9,7 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 
 from batchctl.core.model.principal import Owned
 from batchctl.core.model.records import AttemptId
-from batchctl.store import rows
+from batchctl.serialization import from_json, to_json
 from batchctl.store.connections import ReadConnections
 from batchctl.store.tables import notices, notifiers
 
@@ -83,7 +83,7 @@ class Delivery(NamedTuple):
 
 def row_for(notifier: str, delivery_id: str, notice: Notice) -> tuple[str, dict[str, object]]:
     """For `Decision.extra_rows`."""
-    row = {"notifier": notifier, "id": delivery_id, "record": rows.to_json(notice), "tries": 0, "due_at": 0.0}
+    row = {"notifier": notifier, "id": delivery_id, "record": to_json(notice), "tries": 0, "due_at": 0.0}
     return notices.name, row
 
 
@@ -94,11 +94,11 @@ class NotifierTable:
         self._all = connections.all
 
     def all(self) -> list[Notifier]:
-        return [rows.from_json(row.record, Notifier) for row in self._all(select(notifiers))]
+        return [from_json(row.record, Notifier) for row in self._all(select(notifiers))]
 
     def add(self, notifier: Notifier) -> None:
         with self._connection.begin():
-            self._run(insert(notifiers).values(name=notifier.name, record=rows.to_json(notifier)))
+            self._run(insert(notifiers).values(name=notifier.name, record=to_json(notifier)))
 
     def remove(self, name: str) -> None:
         with self._connection.begin():
@@ -111,14 +111,14 @@ class NotifierTable:
         """Those that have not been tried come first, in the order of their events."""
         query = select(notices).where(notices.c.notifier == name).order_by(notices.c.due_at, notices.c.position)
         return [
-            Delivery(row.position, row.id, rows.from_json(row.record, Notice), row.tries, row.due_at)
+            Delivery(row.position, row.id, from_json(row.record, Notice), row.tries, row.due_at)
             for row in self._all(query.limit(limit))
         ]
 
     def save(self, notifier: Notifier, delivered: Collection[int] = (), postponed: Delivery | None = None) -> None:
         """With the outcome of its latest tries. `delivered` are positions."""
         with self._connection.begin():
-            self._run(update(notifiers).where(notifiers.c.name == notifier.name).values(record=rows.to_json(notifier)))
+            self._run(update(notifiers).where(notifiers.c.name == notifier.name).values(record=to_json(notifier)))
             self._run(delete(notices).where(notices.c.position.in_(delivered)))
             if postponed:
                 later = update(notices).values(tries=postponed.tries, due_at=postponed.due_at)

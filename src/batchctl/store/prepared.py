@@ -4,16 +4,17 @@ On the paths that every job or call takes, SQLAlchemy's own execution costs seve
 is that values pass unconverted: a boolean comes back as 0 or 1.
 
 Python's driver gives up the GIL for each statement, and binds a NULL several times slower than a value. So an INSERT
-takes many rows, and a column that is NULL in all of them is left out.
+takes many rows that have the same NULL columns, and leaves those out.
 """
 
 import sqlite3
 from collections import namedtuple
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
-from itertools import chain
-from typing import Any
+from itertools import chain, repeat
+from operator import is_, itemgetter
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Insert, Select, UpdateBase
 from sqlalchemy.dialects import sqlite
@@ -22,7 +23,8 @@ from sqlalchemy.exc import DBAPIError
 Values = dict[str, Any]
 Row = tuple[object, ...]
 
-_ROWS_A_STATEMENT = (32, 4, 1)  # Few sizes, so that SQLite's cache keeps them.
+CACHED_STATEMENTS = 256
+_ROWS_A_STATEMENT = (64, 32, 16, 8, 4, 2, 1)  # Few sizes, so that SQLite's cache keeps them.
 
 
 def driver_of(connection: Connection) -> sqlite3.Connection:
@@ -73,33 +75,43 @@ class Query:
         return compiled.string, compiled.params, partial(tuple.__new__, row_type)
 
 
-def write(driver: sqlite3.Connection, statement: UpdateBase, names: Sequence[str], rows: Sequence[Row]) -> None:
-    """Runs it for each row, whose values have these names. Make the statement once: each new one is compiled again."""
-    columns = dict(zip(names, zip(*rows, strict=True), strict=True))
+def write(driver: sqlite3.Connection, statement: UpdateBase, names: tuple[str, ...], rows: Sequence[Row]) -> None:
+    """Runs it for each row, whose values have these names. Make the statement once: each new one is compiled again.
+
+    Rows keep their order only if the same columns are NULL in them.
+    """
+    by_nulls: dict[bytes, list[Row]] = {}
+    for row in rows:
+        by_nulls.setdefault(bytes(map(is_, row, repeat(None))), []).append(row)
+
+    for nulls, alike in by_nulls.items():
+        sql, values_of, counts = _compiled(statement, names, nulls)
+        start = 0
+        for count in counts:
+            while start + count <= len(alike):
+                values = tuple(chain.from_iterable(map(values_of, alike[start : start + count])))
+                run(driver, _for_many(sql, count) if count > 1 else sql, values)
+                start += count
+
+
+class _Compiled(NamedTuple):
+    sql: str  # for one row
+    values_of: Callable[[Row], Row]  # picks the values of a row, in the order in which the SQL takes them
+    row_counts: tuple[int, ...]  # how many rows one statement may take
+
+
+@lru_cache(maxsize=CACHED_STATEMENTS)
+def _compiled(statement: UpdateBase, names: tuple[str, ...], nulls: bytes) -> _Compiled:
+    """`nulls` has a 1 for each name whose value is NULL."""
     takes_many = isinstance(statement, Insert) and statement.select is None
-    if takes_many:
-        nulls = (None,) * len(rows)
-        names = [name for name, column in columns.items() if column != nulls]
-    for_one, order = _compiled(statement, tuple(names))
-    ordered_rows = zip(*[columns[name] for name in order], strict=True)
-    values = tuple(chain.from_iterable(ordered_rows))
-
-    start = 0
-    for count in _ROWS_A_STATEMENT if takes_many else (1,):
-        width = count * len(order)
-        while start + width <= len(values):
-            run(driver, _for_many(for_one, count) if count > 1 else for_one, values[start : start + width])
-            start += width
+    bound = [name for name, is_null in zip(names, nulls, strict=True) if not (is_null and takes_many)]
+    compiled = statement.compile(dialect=sqlite.dialect(), column_keys=bound)
+    first, *rest = map(names.index, compiled.positiontup or ())
+    values_of = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
+    return _Compiled(compiled.string, values_of, _ROWS_A_STATEMENT if takes_many else (1,))
 
 
-@lru_cache(maxsize=256)
-def _compiled(statement: UpdateBase, names: tuple[str, ...]) -> tuple[str, Sequence[str]]:
-    """Returns its SQL for values of these names, and the order in which that takes them."""
-    compiled = statement.compile(dialect=sqlite.dialect(), column_keys=names)
-    return compiled.string, compiled.positiontup or ()
-
-
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=CACHED_STATEMENTS)
 def _for_many(for_one: str, count: int) -> str:
     """Turns the SQL that inserts one row into SQL that inserts `count`."""
     head, _, rest = for_one.partition(" VALUES ")

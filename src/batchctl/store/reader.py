@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
 from sqlalchemy import ColumnElement, bindparam, func, select, tuple_
 
 from batchctl import patterns
@@ -14,6 +14,7 @@ from batchctl.core.model.declared import Fire, Limit, Pool
 from batchctl.core.model.principal import Owner
 from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, RecentUse, Slot
 from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.serialization import from_json
 from batchctl.spec.spec import Inheritance, JobSpec, Submission
 from batchctl.store import calls, lists, rows
 from batchctl.store.connections import ReadConnections
@@ -93,11 +94,10 @@ _FAILURE_GROUPS = 20
 _FAILURE_EXAMPLES = 5
 
 
-@dataclass(frozen=True, slots=True)
-class JobFilter:
+class JobFilter(Struct, frozen=True):
     states: Collection[JobState] = ()
     name: str | None = None  # a pattern, as in bash
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = {}
     user: str | None = None
     username: str | None = None  # see `Job.username`
     min_id: int | None = None
@@ -107,8 +107,7 @@ class JobFilter:
     confined_to: Owner | None = None  # Only this owner's jobs can match by their labels, which are not public.
 
 
-@dataclass(frozen=True, slots=True)
-class JobView:
+class JobView(Struct, frozen=True):
     """A job with what a listing shows of its submission."""
 
     job: Job
@@ -120,8 +119,7 @@ class JobView:
     is_redacted: bool = False  # It has only what everybody may see.
 
 
-@dataclass(frozen=True, slots=True)
-class FailureGroup:
+class FailureGroup(Struct, frozen=True):
     failure: Failure
     task_count: int
     task_indexes: list[int]  # the lowest few
@@ -146,15 +144,15 @@ class Reader:
             last_job_id=counted.last_job_id,
             last_internal_id=counted.last_internal_id,
             declared=[
-                rows.from_json(row.record, kind) for kind, table in DECLARED.items() for row in self._all(select(table))
+                from_json(row.record, kind) for kind, table in DECLARED.items() for row in self._all(select(table))
             ],
             jobs=[rows.job_from(row) for row in self._all(select(jobs).where(_IS_LIVE))],
             subsets={row.id: subset for row in self._all(subsets) if (subset := rows.subset_from(row.subset))},
             attempts=[rows.attempt_from(row) for row in self._all(live_attempts.order_by(*_ORDER_IN_SLOTS))],
-            prefetched_jobs={row.job_id: rows.from_json(row.slot, Slot) for row in self._all(select(prefetched_jobs))},
+            prefetched_jobs={row.job_id: from_json(row.slot, Slot) for row in self._all(select(prefetched_jobs))},
             totals={row.name: row.total for row in self._all(select(resources))},
             drains={row.node: Drain(row.deadline) for row in self._all(select(drains))},
-            limits={row.user: rows.from_json(row.record, Limit) for row in self._all(select(user_limits))},
+            limits={row.user: from_json(row.record, Limit) for row in self._all(select(user_limits))},
             recent_use={row.user: RecentUse(row.share, row.at) for row in self._all(select(recent_use))},
         )
 
@@ -165,10 +163,10 @@ class Reader:
     def ended_between(self, first: int, last: int) -> Iterator[tuple[JobState, Failure | None, list[int]]]:
         """The ids of the jobs that have ended, grouped by how they did."""
         [(ids,)] = self._all(_SUCCEEDED, first=first, last=last)
-        yield JobState.SUCCEEDED, None, rows.from_json(ids, list[int])
+        yield JobState.SUCCEEDED, None, from_json(ids, list[int])
         for state in (JobState.FAILED, JobState.CANCELLED):
             for ids, failure in self._all(_UNSUCCESSFUL, first=first, last=last, state=state.value):
-                yield state, rows.failure_from(failure), rows.from_json(ids, list[int])
+                yield state, rows.failure_from(failure), from_json(ids, list[int])
 
     def fires(self, schedule_id: int, limit: int) -> list[Fire]:
         """Newest first."""
@@ -177,7 +175,7 @@ class Reader:
             .where(schedule_fires.c.schedule_id == schedule_id)
             .order_by(schedule_fires.c.number.desc())
         )
-        return [rows.from_json(row.record, Fire) for row in self._all(query.limit(limit))]
+        return [from_json(row.record, Fire) for row in self._all(query.limit(limit))]
 
     def newest_job_id(self, owner: Owner | None = None) -> int | None:
         if owner:
@@ -195,16 +193,16 @@ class Reader:
     def submission(self, job_id: int) -> Submission | None:
         for row in self._all(_SUBMISSION, id=job_id):
             return Submission(
-                spec=rows.from_json(row.spec, JobSpec),
+                spec=from_json(row.spec, JobSpec),
                 user=row.user,
-                inheritance=rows.from_json(row.content, Inheritance) if row.content else None,
+                inheritance=from_json(row.content, Inheritance) if row.content else None,
                 request_id=row.request_id,
                 annotations=_annotations_from(row),
                 claimed_user=row.claimed_user,
                 os_user=row.os_user,
                 retry_of=row.retry_of,
                 subset=rows.subset_from(row.subset),
-                pool=rows.from_json(row.record, Pool).rules if row.record else None,
+                pool=from_json(row.record, Pool).rules if row.record else None,
             )
         return None
 
@@ -259,7 +257,7 @@ class Reader:
         for text, count, first in self._all(commonest):
             lowest = select(index).where(*is_failed, cause == text, index >= first).order_by(index)
             indexes = [row.task_index for row in self._all(lowest.limit(min(_FAILURE_EXAMPLES, count)))]
-            groups.append(FailureGroup(rows.from_json(text, Failure), count, indexes))
+            groups.append(FailureGroup(from_json(text, Failure), count, indexes))
         return groups
 
     def list_chunk(self, digest: str, number: int) -> list[str] | None:
@@ -296,7 +294,7 @@ def labels_of(connections: ReadConnections, job_ids: Sequence[int]) -> defaultdi
 
 
 def _annotations_from(row: Any) -> dict[str, str] | None:
-    return rows.from_json(row.annotations, dict[str, str]) if row.annotations else None
+    return from_json(row.annotations, dict[str, str]) if row.annotations else None
 
 
 def _latest_of(job_id: int, states: Collection[TaskState]) -> list[ColumnElement[bool]]:

@@ -3,20 +3,18 @@
 import json
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from batchctl.core.model.records import Attempt, AttemptId, Failure, Job, JobKind, Slot, StopReason
 from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.serialization import from_json, to_json
 from batchctl.spec.indexes import IndexSet
 from batchctl.spec.spec import JobSpec, Policy, Submission, command_summary
 from batchctl.store.prepared import Row, Values
 
-_Stored = TypeVar("_Stored")
 LARGEST_INTEGER = 2**63 - 1
-_ENCODER = msgspec.json.Encoder(order="deterministic")
 _JOB_WIDTH = len(Job.__struct_fields__)
 _JOB_STATES = {state.value: state for state in JobState}
 _JOB_KINDS = {kind.value: kind for kind in JobKind}
@@ -28,20 +26,6 @@ _plain_in_attempt = attrgetter(*_PLAIN_IN_ATTEMPT)
 _PLACE = ("slot", "node", "gpus", "worker")
 JOB_COLUMNS = ("state", "kind", "policy", "failure", *_PLAIN_IN_JOB)
 ATTEMPT_COLUMNS = ("job_id", "task_index", "number", "state", "failure", *_PLACE, *_PLAIN_IN_ATTEMPT)
-
-
-def to_json(value: object) -> str:
-    try:
-        return _ENCODER.encode(value).decode()
-    except UnicodeEncodeError:  # Only the standard library writes the lone surrogates of bytes that are not UTF-8.
-        return json.dumps(msgspec.to_builtins(value, order="deterministic"), separators=(",", ":"))
-
-
-def from_json(text: str, kind: type[_Stored]) -> _Stored:
-    try:
-        return msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError:  # And only the standard library reads them.
-        return msgspec.convert(json.loads(text), kind)
 
 
 @lru_cache(maxsize=1024)

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Integer, LargeBinary, case, cast, exists, 
 from batchctl.core.model.principal import Owner
 from batchctl.core.model.records import Attempt, Failure
 from batchctl.core.model.transitions import JobState, TaskState
+from batchctl.serialization import from_json, to_json
 from batchctl.spec.spec import Policy, Shape
 from batchctl.store import rows
 from batchctl.store.connections import ReadConnections
@@ -92,7 +93,7 @@ class SummaryQueries:
         """The first tasks whose last attempt failed with this cause, each as its index and that attempt's number."""
         has_failed = attempts.c.state == str(TaskState.FAILED), ~attempts.c.is_retried
         query = select(_INDEX, attempts.c.number).where(attempts.c.job_id == job_id, *has_failed)
-        query = query.where(attempts.c.failure == rows.to_json(failure)).order_by(_INDEX).limit(limit)
+        query = query.where(attempts.c.failure == to_json(failure)).order_by(_INDEX).limit(limit)
         return [(index, number) for index, number in self._all(query)]
 
     def failed_attempts(self, job_id: int, limit: int) -> list[Attempt]:
@@ -169,7 +170,7 @@ class SummaryQueries:
         group = jobs.c.policy, by_job.c.first, by_job.c.last
         query = select(*group, *map(func.sum, by_job.c["number", "starts", "ends"]))
         found = self._all(query.join_from(by_job, jobs, jobs.c.id == by_job.c.job_id).group_by(*group))
-        shapes = {text: rows.from_json(text, Policy).shape for text in {row.policy for row in found}}
+        shapes = {text: from_json(text, Policy).shape for text in {row.policy for row in found}}
         return [Runs(shapes[policy], *rest) for policy, *rest in found]
 
 

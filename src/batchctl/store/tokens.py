@@ -1,7 +1,7 @@
 """Tokens. Of a secret only the hash is stored."""
 
-from dataclasses import asdict, dataclass
-
+from msgspec import Struct
+from msgspec.structs import asdict
 from sqlalchemy import Connection, delete, insert, select, update
 
 from batchctl.core.model.principal import Role
@@ -10,8 +10,7 @@ from batchctl.store.connections import ReadConnections
 from batchctl.store.tables import jobs, tokens, usage
 
 
-@dataclass(frozen=True, slots=True)
-class Token:
+class Token(Struct, frozen=True):
     name: str
     hash: str
     role: Role

@@ -11,6 +11,7 @@ from sqlalchemy.exc import DBAPIError
 from batchctl.core.model.decision import Decision
 from batchctl.core.model.declared import Schedule
 from batchctl.core.model.records import Attempt
+from batchctl.serialization import to_json
 from batchctl.spec.limits import FIRES
 from batchctl.store import deleted_jobs, event_log, prepared, rows, usage
 from batchctl.store.prepared import Row, Values, driver_of
@@ -128,7 +129,7 @@ class Writer:
             self._put(_DELETE_PREFETCHED_JOB, [{"key": job_id} for job_id, slot in prefetched if not slot])
             self._put(
                 _PUT_PREFETCHED_JOB,
-                [{"job_id": job_id, "slot": rows.to_json(slot)} for job_id, slot in prefetched if slot],
+                [{"job_id": job_id, "slot": to_json(slot)} for job_id, slot in prefetched if slot],
             )
 
     def _write_submissions(self, decision: Decision) -> None:
@@ -140,7 +141,7 @@ class Writer:
                 inheritance = submission.inheritance
                 digest = None
                 if inheritance:
-                    text = rows.to_json(inheritance)
+                    text = to_json(inheritance)
                     digest = hashlib.sha256(text.encode()).hexdigest()
                     texts[digest] = text
             submitted.append(rows.submission_values(job_id, submission, digest))
@@ -183,20 +184,20 @@ class Writer:
         if not self._connection.scalar(select(exists().where(list_uses.c.hash == digest))):
             self._put(_DELETE_LIST, [{"key": digest}])  # One that is no longer in use may be half swept.
             numbered = [(digest, number, chunk) for number, chunk in enumerate(chunks)]
-            self._execute(_INSERT_CHUNK, ["hash", "number", "content"], numbered)
+            self._execute(_INSERT_CHUNK, ("hash", "number", "content"), numbered)
 
     def _write_declared_objects(self, decision: Decision) -> None:
         for (kind, key), record in decision.declared.items():
             if record is None:
                 self._put(_DELETE_DECLARED[kind], [{"key": key}])
             else:
-                self._put(_PUT_DECLARED[kind], [{DECLARED[kind].c[0].name: key, "record": rows.to_json(record)}])
+                self._put(_PUT_DECLARED[kind], [{DECLARED[kind].c[0].name: key, "record": to_json(record)}])
         self._write_fires(decision)
 
     def _write_fires(self, decision: Decision) -> None:
         """A schedule keeps only its latest fires, and they are removed with it."""
         for schedule_id, fire in decision.fires:
-            self._put(_PUT_FIRE, [{"schedule_id": schedule_id, "number": fire.number, "record": rows.to_json(fire)}])
+            self._put(_PUT_FIRE, [{"schedule_id": schedule_id, "number": fire.number, "record": to_json(fire)}])
             self._put(_DELETE_FIRES, [{"key": schedule_id, "last": fire.number - FIRES}])
         for (kind, key), record in decision.declared.items():
             if kind is Schedule and record is None:
@@ -214,7 +215,7 @@ class Writer:
         for user, limit in decision.limits.items():
             self._put(_DELETE_LIMIT, [{"key": user}])
             if limit:
-                self._put(_INSERT_LIMIT, [{"user": user, "record": rows.to_json(limit)}])
+                self._put(_INSERT_LIMIT, [{"user": user, "record": to_json(limit)}])
         self._put(_PUT_RECENT_USE, [{"user": user, **use._asdict()} for user, use in decision.recent_use.items()])
 
     def _put(self, statement: UpdateBase, values: list[Values]) -> None:
@@ -222,7 +223,7 @@ class Writer:
         if values:
             self._execute(statement, tuple(values[0]), [tuple(row.values()) for row in values])
 
-    def _execute(self, statement: UpdateBase, names: Sequence[str], values: Sequence[Row]) -> None:
+    def _execute(self, statement: UpdateBase, names: tuple[str, ...], values: Sequence[Row]) -> None:
         if values:
             prepared.write(self._driver, statement, names, values)
 

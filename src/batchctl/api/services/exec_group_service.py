@@ -1,6 +1,6 @@
 """`batchctl.v1.ExecGroupService`: the record of programs that were started together, as by `srun`."""
 
-from dataclasses import asdict
+from msgspec.structs import asdict
 
 from batchctl.api import paging
 from batchctl.api.auth import Call, for_readers, for_writers

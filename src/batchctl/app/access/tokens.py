@@ -7,8 +7,9 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from batchctl import durable, os_users
 from batchctl.app.commits.loop import CommitLoop

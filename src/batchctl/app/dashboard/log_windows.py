@@ -9,8 +9,10 @@ import re
 import time
 from bisect import bisect_left
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
 from itertools import accumulate, islice
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.app.jobs.logs import LogQuery, TaskLogs
 from batchctl.data import terminal
@@ -25,8 +27,7 @@ _REDRAW = re.compile(rb"\r(?=[^\r\n])|\x1b\[[01]?G")
 _REDRAW_BY_BACKSPACES = re.compile(rb"\x08(?:[\x08 ]*\x08)?")
 
 
-@dataclass(frozen=True, slots=True)
-class Window:
+class Window(Struct, frozen=True):
     """It stands for the bytes from `start` to `end`. `data` leaves out a gap, and the middle of a progress bar."""
 
     start: int
@@ -35,14 +36,12 @@ class Window:
     dropped: int = 0  # the size of that gap
 
 
-@dataclass(frozen=True, slots=True)
-class Match:
+class Match(Struct, frozen=True):
     offset: int
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Search:
+class Search(Struct, frozen=True):
     matches: list[Match]
     resume_at: int  # At the end of the log, this is the start of the last line, which may still change.
     is_at_end: bool

@@ -8,9 +8,10 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakValueDictionary
+
+from msgspec import Struct, field
 
 from batchctl import os_users, trees
 from batchctl.app.commits.loop import CommitLoop
@@ -36,16 +37,14 @@ class OutputPiece(NamedTuple):
     is_last: bool
 
 
-@dataclass(slots=True)
-class _Spool:
+class _Spool(Struct):
     path: str
     os_user: str | None  # who writes it
     is_written: bool = False
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # A request may be sent again while it is being answered.
 
 
-@dataclass(slots=True, eq=False)
-class _Arrival:
+class _Arrival(Struct, eq=False):
     """One attempt's whole output, which waits to be stored as blobs."""
 
     outputs: list[Output]
@@ -53,9 +52,8 @@ class _Arrival:
     error: UserError | None = None
 
 
-@dataclass(slots=True, weakref_slot=True)
-class _Batch:
-    arrivals: list[_Arrival] = field(default_factory=list)
+class _Batch(Struct, weakref=True):
+    arrivals: list[_Arrival] = []
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Whoever holds it stores all that have arrived.
 
 

@@ -7,7 +7,9 @@ one that stalls costs little memory, and delays nobody.
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from batchctl.app.commits.watchers import Watch, Watchers, end_of
 from batchctl.app.jobs import failures
@@ -26,8 +28,7 @@ _READ_AHEAD = 8 * 1024 * 1024
 _WRITER_TIMEOUT = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class LogQuery:
+class LogQuery(Struct, frozen=True):
     job_id: int
     task_index: int | None = None  # None is the first
     attempt: int | None = None  # None is the latest that has run

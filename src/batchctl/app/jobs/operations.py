@@ -7,10 +7,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from msgspec import structs
+from msgspec.structs import replace
 
 from batchctl.app.access import visibility
 from batchctl.app.commits.loop import CommitLoop

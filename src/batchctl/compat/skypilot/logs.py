@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from msgspec import structs
+from msgspec.structs import replace
 
 from batchctl import os_users
 from batchctl.api.auth import Call

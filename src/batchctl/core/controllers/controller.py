@@ -6,7 +6,6 @@ before the scheduler. An action that only one controller needs is defined in tha
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from msgspec import Struct
@@ -31,8 +30,7 @@ class Action(Protocol):
     def apply(self, state: State, now: float) -> None: ...
 
 
-@dataclass(frozen=True)
-class Controller(Generic[_Desired, _Observed]):
+class Controller(Struct, Generic[_Desired, _Observed], frozen=True):
     # Yields the objects that this commit's inputs or a deadline affect. Its arguments are those of `run`.
     observe: Callable[[State, float, bool], Iterable[tuple[_Desired, _Observed]]]
     # Pure: it reads only the desired state, the observed state and the time, and changes nothing.

@@ -16,6 +16,7 @@ from batchctl.core.state.live import LiveSlot
 _STEP = 0.01
 # A user's use is stored once it has grown by this part, so that a stream of short jobs adds no write to each commit.
 _STORED_PRECISION = 0.01
+_NEGLIGIBLE_SHARE = 1e-4  # A smaller share is stored no more precisely than this one.
 
 
 class FairShare:
@@ -53,7 +54,7 @@ class FairShare:
         use = RecentUse(self.recent_use_of(slot.user, slot.used_until) + added, slot.used_until)
         self._recent[slot.user] = use
         unstored = self._unstored.pop(slot.user, 0) + added
-        if unstored >= _STORED_PRECISION * use.share:
+        if unstored >= _STORED_PRECISION * max(use.share, _NEGLIGIBLE_SHARE):
             self._worth_storing[slot.user] = use
         else:
             self._unstored[slot.user] = unstored

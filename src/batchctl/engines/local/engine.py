@@ -14,6 +14,7 @@ import socket
 import time
 from collections import defaultdict
 from collections.abc import Collection, Coroutine, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ from batchctl.os_users import OsUser
 from batchctl.runner import protocol
 from batchctl.runner.errors import SHORTAGES
 from batchctl.runner.protocol import Launch
+from batchctl.serialization import from_json, to_json_line
 
 logger = logging.getLogger(__name__)
 _RESPAWN_DELAY = 0.5  # so that a runner which dies at once, or a shortage, does not make the server spin
@@ -120,7 +122,7 @@ class LocalEngine:
         for first in range(0, len(assignments), _MOST_ASSIGNMENTS_A_MESSAGE):
             part = assignments[first : first + _MOST_ASSIGNMENTS_A_MESSAGE]
             try:
-                runner.send(start_message(launch, part, self._log_limits))
+                runner.send(start_message(launch, part, self._log_limits), to_json_line)
             except ValueError as error:  # The message is too long.
                 for assignment in part:
                     self._attempts.report_failure(assignment.attempt_id, FailureKind.COULD_NOT_START, str(error))
@@ -128,7 +130,7 @@ class LocalEngine:
     async def _receive_from(self, runner: RunnerHandle) -> None:
         """Handles the runner's messages, and answers its transfers, until the connection ends."""
         with gateway.serving(runner.directory, runner.os_user, self._listener.answer_transfer):
-            async for message in runner.messages():
+            async for message in runner.messages(partial(from_json, kind=list)):
                 if message["type"] == "hello":
                     self._runners.on_hello(runner, message)
                 elif not self._attempts.may_report(runner, message["id"]):

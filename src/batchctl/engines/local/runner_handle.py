@@ -16,7 +16,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
@@ -108,9 +108,9 @@ class RunnerHandle:
     def is_connected(self) -> bool:
         return self._writer is not None
 
-    async def messages(self) -> AsyncIterator[protocol.FromRunner]:
+    async def messages(self, loads: json_lines.Loads = json.loads) -> AsyncIterator[protocol.FromRunner]:
         """Ends when the runner does, or at `disconnect`."""
-        decoder = json_lines.Decoder()
+        decoder = json_lines.Decoder(loads)
         try:
             while self._reader and (data := await self._reader.read(_READ_SIZE)):
                 for message in decoder.feed(data):
@@ -125,9 +125,9 @@ class RunnerHandle:
             (self.directory / protocol.SOCKET).unlink(missing_ok=True)
         await self.disconnect()
 
-    def send(self, message: protocol.ToRunner) -> None:
+    def send(self, message: protocol.ToRunner, encode: Callable[[object], bytes] = json_lines.encode) -> None:
         """Messages of one turn of the event loop go out in one write. Raises ValueError for one that is too long."""
-        line = json_lines.encode(message)
+        line = encode(message)
         if len(line) > json_lines.LONGEST_LINE:
             size, limit = units.size(len(line)), units.size(json_lines.LONGEST_LINE)
             raise ValueError(f"its scripts and variables take {size}, and a runner accepts {limit}. Put data in files.")

@@ -4,9 +4,12 @@ Text that is not UTF-8 travels as lone surrogates, which JSON can escape.
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from types import UnionType
 from typing import Any, Literal, NotRequired, Union, get_args, get_origin, is_typeddict
+
+Loads = Callable[[bytes], list[Any]]  # The server has a faster one than the standard library.
 
 LONGEST_LINE = 256 * 1024 * 1024  # far above the largest job that the default settings admit
 _OPTIONS = json.JSONEncoder(separators=(",", ":"), check_circular=False)
@@ -32,7 +35,8 @@ class Garbled(Exception):
 class Decoder:
     """Turns a stream of bytes back into messages. A last line that is cut short is never returned."""
 
-    def __init__(self) -> None:
+    def __init__(self, loads: Loads = json.loads) -> None:
+        self._loads = loads
         self._partial = bytearray()
 
     def feed(self, data: bytes) -> list[Any]:
@@ -44,7 +48,7 @@ class Decoder:
             return []
         lines, self._partial = bytes(self._partial) + whole, bytearray(rest)
         with suppress(ValueError, TypeError, KeyError, RecursionError):
-            messages: list[Any] = json.loads(b"[%b]" % lines.replace(b"\n", b",\n"))
+            messages = self._loads(b"[%b]" % lines.replace(b"\n", b",\n"))
             if len([message["type"] for message in messages]) == lines.count(b"\n") + 1:
                 return messages
         raise Garbled("a line on the runner's socket is not one JSON object with a type")

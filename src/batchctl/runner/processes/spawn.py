@@ -197,8 +197,10 @@ class _ErrorPipe:
     def read(self, pid: int | None) -> bytes:
         """Returns what the child has written. It waits for the exec, which closes the child's end."""
         os.close(self.write_end)
-        with open(self.read_end, "rb", buffering=0) as pipe:
-            return pipe.readall()
+        try:
+            return b"".join(iter(partial(os.read, self.read_end, _LARGEST_REPORT), b""))
+        finally:
+            os.close(self.read_end)
 
 
 class _SharedErrorPipe(_ErrorPipe):

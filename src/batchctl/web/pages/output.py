@@ -4,8 +4,8 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import replace
 
+from msgspec.structs import replace
 from starlette.responses import JSONResponse, Response
 
 from batchctl.api.auth import for_readers
