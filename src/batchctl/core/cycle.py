@@ -54,7 +54,7 @@ def _run_controllers(state: State, now: float, may_start: bool) -> None:
             controller.run(state, now, may_start)
         if may_start and _fail_unschedulable(state, now):
             continue
-        if not (state.dependents.changes or state.ended_with_follow_ups or state.has_changed_services):
+        if not any(controller.has_changes(state) for controller in CONTROLLERS):
             return
 
 

@@ -37,6 +37,8 @@ class Controller(Struct, Generic[_Desired, _Observed], frozen=True):
     reconcile: Callable[[_Desired, _Observed, float], Sequence[Action]]
     # When the controller must next run, even if no input arrives.
     next_deadline: Callable[[State], float | None] = lambda state: None
+    # Whether it must run again in this commit, as another controller may have ended a job that it looks after.
+    has_changes: Callable[[State], bool] = lambda state: False
 
     def run(self, state: State, now: float, may_start: bool) -> None:
         for desired, observed in self.observe(state, now, may_start):

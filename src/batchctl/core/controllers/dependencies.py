@@ -75,7 +75,7 @@ def reconcile(desired: LiveJob, observed: Observed, now: float) -> list[Action]:
     return actions
 
 
-CONTROLLER = Controller(observe, reconcile)
+CONTROLLER = Controller(observe, reconcile, has_changes=lambda state: bool(state.dependents.changes))
 
 
 def is_met(condition: Condition, ended: Job) -> bool:

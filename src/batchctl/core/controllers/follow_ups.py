@@ -21,7 +21,7 @@ def reconcile(desired: Submission, observed: Job, now: float) -> list[Action]:
     return [Submit(follow_up)] if follow_up else []
 
 
-CONTROLLER = Controller(observe, reconcile)
+CONTROLLER = Controller(observe, reconcile, has_changes=lambda state: bool(state.ended_with_follow_ups))
 
 
 def _follow_up(ended: Submission, job: Job) -> Submission | None:

@@ -126,7 +126,7 @@ def next_deadline(state: State) -> float | None:
     return earliest(_deadline(service.record) for service in state.services)
 
 
-CONTROLLER = Controller(observe, reconcile, next_deadline)
+CONTROLLER = Controller(observe, reconcile, next_deadline, has_changes=lambda state: state.has_changed_services)
 
 
 class Route(Struct, frozen=True):
