@@ -112,6 +112,8 @@ def pattern_to_format(field: str, pattern: str) -> str:
             raise Invalid(field, f"{quoted(pattern)} {problem}")
         return "$" if match[0] == "$$" else 2 * match[0]
 
+    if not pattern:
+        return ""
     check_text(field, pattern, limits.PATH_BYTES)
     return _IN_A_PATTERN.sub(translate, pattern)
 

@@ -24,7 +24,7 @@ Values = dict[str, Any]
 Row = tuple[object, ...]
 
 CACHED_STATEMENTS = 256
-_ROWS_A_STATEMENT = (64, 32, 16, 8, 4, 2, 1)  # Few sizes, so that SQLite's cache keeps them.
+_MOST_ROWS_A_STATEMENT = 64
 
 
 def driver_of(connection: Connection) -> sqlite3.Connection:
@@ -85,19 +85,19 @@ def write(driver: sqlite3.Connection, statement: UpdateBase, names: tuple[str, .
         by_nulls.setdefault(bytes(map(is_, row, repeat(None))), []).append(row)
 
     for nulls, alike in by_nulls.items():
-        sql, values_of, counts = _compiled(statement, names, nulls)
+        sql, values_of, most_rows = _compiled(statement, names, nulls)
         start = 0
-        for count in counts:
-            while start + count <= len(alike):
-                values = tuple(chain.from_iterable(map(values_of, alike[start : start + count])))
-                run(driver, _for_many(sql, count) if count > 1 else sql, values)
-                start += count
+        while left := len(alike) - start:
+            count = min(1 << (left.bit_length() - 1), most_rows)  # Powers of two are few enough for SQLite's cache.
+            values = tuple(chain.from_iterable(map(values_of, alike[start : start + count])))
+            run(driver, _for_many(sql, count) if count > 1 else sql, values)
+            start += count
 
 
 class _Compiled(NamedTuple):
     sql: str  # for one row
     values_of: Callable[[Row], Row]  # picks the values of a row, in the order in which the SQL takes them
-    row_counts: tuple[int, ...]  # how many rows one statement may take
+    most_rows: int  # in one statement
 
 
 @lru_cache(maxsize=CACHED_STATEMENTS)
@@ -108,7 +108,7 @@ def _compiled(statement: UpdateBase, names: tuple[str, ...], nulls: bytes) -> _C
     compiled = statement.compile(dialect=sqlite.dialect(), column_keys=bound)
     first, *rest = map(names.index, compiled.positiontup or ())
     values_of = itemgetter(first, *rest) if rest else itemgetter(slice(first, first + 1))
-    return _Compiled(compiled.string, values_of, _ROWS_A_STATEMENT if takes_many else (1,))
+    return _Compiled(compiled.string, values_of, _MOST_ROWS_A_STATEMENT if takes_many else 1)
 
 
 @lru_cache(maxsize=CACHED_STATEMENTS)

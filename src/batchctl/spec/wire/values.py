@@ -34,12 +34,12 @@ def options_from(message: Message) -> dict[str, Any]:
 
 def options_for(struct: type[Struct], options: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options that are fields of this class, as arguments for it."""
-    return {name: options[name] for name in _option_names(struct) if name in options}
+    return {name: options[name] for name in _option_names(struct).intersection(options)}
 
 
 @cache
-def _option_names(struct: type[Struct]) -> list[str]:
-    names = [name for name in struct.__struct_fields__ if name in CONVERSIONS]
+def _option_names(struct: type[Struct]) -> set[str]:
+    names = CONVERSIONS.keys() & struct.__struct_fields__
     if struct is Policy:
         names.remove("retries")  # That field holds six options, of which one has the same name.
     return names
