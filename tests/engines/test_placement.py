@@ -1,13 +1,12 @@
 """A slot of short tasks moves to a runner of its own, and never has attempts in two."""
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import pytest
 
 from batchctl.engines.local import machine
-from batchctl.engines.local import placement as placement_module
-from batchctl.engines.local.placement import Placement, ServerLoad
+from batchctl.engines.local.placement import Placement
+from harness.conditions import until
 
 
 @dataclass(eq=False)
@@ -18,15 +17,10 @@ class Runner:
 
 
 @pytest.fixture
-def server():
-    return SimpleNamespace(is_busy=False)
-
-
-@pytest.fixture
-def busy(monkeypatch, server):
-    """On two cores, one runner has three slots with 20 attempts each. Asking for a runner adds one."""
-    monkeypatch.setattr(machine, "usable_cpus", lambda: 2)
-    placement = Placement(lambda _: placement.add(Runner(has_said_hello=False)), lambda: server.is_busy)
+def busy(monkeypatch):
+    """On three cores, one runner has three slots with 20 attempts each. Asking for a runner adds one."""
+    monkeypatch.setattr(machine, "usable_cpus", lambda: 3)
+    placement = Placement(lambda _: placement.add(Runner(has_said_hello=False)))
     placement.add(first := Runner())
     for slot in range(3):
         placement.count(first, slot, 20)
@@ -58,9 +52,10 @@ def test_a_slot_stays_if_its_move_is_cancelled_or_the_other_runner_dies(busy):
     assert busy.runner_for(0, None) is first
 
 
-def test_a_large_machine_gets_sixteen_runners_at_most(monkeypatch):
-    monkeypatch.setattr(machine, "usable_cpus", lambda: 256)
-    placement = Placement(lambda _: placement.add(Runner()), lambda: False)
+@pytest.mark.parametrize(("cores", "runners"), [(1, 1), (2, 1), (8, 7), (256, 16)])
+def test_one_core_is_left_to_the_server_and_sixteen_runners_are_the_most(monkeypatch, cores, runners):
+    monkeypatch.setattr(machine, "usable_cpus", lambda: cores)
+    placement = Placement(lambda _: placement.add(Runner()))
     placement.add(first := Runner())
     for slot in range(256):
         placement.count(first, slot, 64)
@@ -68,7 +63,7 @@ def test_a_large_machine_gets_sixteen_runners_at_most(monkeypatch):
     for slot in range(256):
         placement.begin_move(slot, None)
 
-    assert len(placement) == 16
+    assert len(placement) == runners
 
 
 def test_slots_of_long_tasks_get_no_further_runner(busy):
@@ -78,27 +73,19 @@ def test_slots_of_long_tasks_get_no_further_runner(busy):
     assert len(busy) == 1
 
 
-def test_a_busy_server_gets_its_core_back_and_gives_it_up_again(busy, server):
-    server.is_busy = True
-    assert not any(busy.begin_move(slot, None) for slot in range(3))
-    [first] = busy
+@pytest.mark.slow
+def test_short_tasks_spread_over_runners_and_each_runs_once(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from batchctl.engines.local import placement; placement._CORES_FOR_THE_SERVER = -1; placement._BUSY = 2"
+    )
+    server = serve("--cpus", "2", env={"PYTHONPATH": str(tmp_path)})
+    (ran := tmp_path / "ran").touch()
+    job_id = server.submit(command=["sh", "-c", f"echo $BATCH_TASK_INDEX $PPID >> {ran}"], task_count=1_000_000)
 
-    busy.add(second := Runner())
-    busy.count(second, 3, 20)
-    assert busy.begin_move(3, None)
-    busy.count(second, 3, -20)
-    assert busy.runner_for(3, None) is first
+    def column(number):
+        return ran.read_text().split()[number::2]
 
-    server.is_busy = False
-    assert busy.begin_move(0, None)
+    until(lambda: len(set(column(1))) > 1)
+    server.cancel(job_id)
 
-
-def test_a_server_counts_as_busy_until_it_is_measured_and_while_it_takes_much_of_a_core(monkeypatch):
-    def is_high_at(wall, cpu):
-        clock = SimpleNamespace(monotonic=lambda: wall, process_time=lambda: cpu)
-        monkeypatch.setattr(placement_module, "time", clock)
-        return load.is_high()
-
-    load = ServerLoad()
-    readings = [(0, 0), (0.1, 0.01), (0.25, 0.05), (0.5, 0.2), (0.75, 0.25), (60, 0.25)]
-    assert [is_high_at(*reading) for reading in readings] == [True, True, False, True, False, True]
+    assert server.wait(job_id).tasks.succeeded <= len(set(column(0))) == len(column(0))

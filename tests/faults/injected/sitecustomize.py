@@ -21,6 +21,7 @@ _SHORTENED = {
         "store.connections:BUSY_TIMEOUT": 0.2,
         "app.commits.loop:_RECOVERY_DELAY": 0.1,
         "engines.local.engine:_RESPAWN_DELAY": 0.1,
+        "engines.local.placement:_CORES_FOR_THE_SERVER": -1,
         "data.log_segments:_FULL_AT": 4096,
     },
     "runner": {"runner.journal:_COMPACT_AT": 8 * 1024},

@@ -1,15 +1,11 @@
 """Chooses which of the server's own runners has each slot.
 
 A new slot goes to the first runner that is not full. A runner blocks while it starts a process, so a slot of short
-tasks then moves to a runner that is not busy. There may be one for each core, up to `_MOST_PARALLEL_STARTS`. A slot's
-attempts must run one after another, so it gets no more until those in its old runner have ended.
-
-A server that is busy itself keeps one core. A runner there would start no more tasks, and would delay every caller.
+tasks then moves to a runner that is not busy. A slot's attempts must run one after another, so it gets no more until
+those in its old runner have ended.
 """
 
-import math
 import resource
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
@@ -28,9 +24,7 @@ _DESCRIPTORS_A_RUNNER = 4  # It takes one of the server's, which needs most of t
 _BUSY = 32
 # So many runners start tasks faster than one server can commit them. More would only cost memory.
 _MOST_PARALLEL_STARTS = 16
-# A server that uses this part of a core is busy. An array alone takes a fifth, on two cores.
-_HIGH_LOAD = 0.3
-_LOAD_INTERVAL = 0.2  # over which that is measured
+_CORES_FOR_THE_SERVER = 1  # A runner on the last core starts no more tasks, and doubles the time of a call.
 
 
 def may_move(launch: Launch) -> bool:
@@ -38,33 +32,15 @@ def may_move(launch: Launch) -> bool:
     return not (launch["artifacts"] or launch["output_dir"] or launch["transfer"])
 
 
-class ServerLoad:
-    """How much of a core this process uses while it runs short tasks."""
-
-    def __init__(self) -> None:
-        self._is_high = True
-        self._measured_at = self._cpu_time = -math.inf
-
-    def is_high(self) -> bool:
-        """After a pause in these calls it counts as high, until it has been measured anew."""
-        now = time.monotonic()
-        if (elapsed := now - self._measured_at) >= _LOAD_INTERVAL:
-            cpu_time = time.process_time()
-            self._is_high = elapsed > 2 * _LOAD_INTERVAL or cpu_time - self._cpu_time > _HIGH_LOAD * elapsed
-            self._measured_at, self._cpu_time = now, cpu_time
-        return self._is_high
-
-
 class Placement:
-    def __init__(self, want_runner: Callable[[OsUser | None], None], is_server_busy: Callable[[], bool]) -> None:
+    def __init__(self, want_runner: Callable[[OsUser | None], None]) -> None:
         """`want_runner` asks for another runner to be started. A user of None is the server's own OS user."""
         self._want_runner = want_runner
-        self._is_server_busy = is_server_busy
         self._slots: dict[RunnerHandle, Counter[int]] = {}  # how many unacknowledged attempts each slot has
         self._moves: dict[int, RunnerHandle] = {}  # where each slot goes once it is empty
         self._slots_a_runner = min(max(capacity() // 2, 1), _MOST_SLOTS_A_RUNNER)  # Any of them may hold a worker.
         self._most_runners = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _DESCRIPTORS_A_RUNNER
-        self._cpus = math.ceil(machine.usable_cpus())
+        self._parallel_starts = min(machine.usable_cpus() - _CORES_FOR_THE_SERVER, _MOST_PARALLEL_STARTS)
 
     def __iter__(self) -> Iterator[RunnerHandle]:
         return iter(self._slots)
@@ -114,33 +90,22 @@ class Placement:
         return None
 
     def begin_move(self, slot: int, user: OsUser | None) -> bool:
-        """Returns whether the slot's short tasks would be better off in another runner, and now wait to go there."""
-        if slot in self._moves or not (holder := self._holder_of(slot, user)):
+        """Returns whether the slot shares a busy runner, and another is ready for it. If none is, one is started."""
+        if slot in self._moves or not (holder := self._holder_of(slot, user)) or not self._is_busy(holder):
             return False
-        cpus = self._cpus - 1 if self._is_server_busy() else self._cpus
-        count = min(max(cpus, 1), _MOST_PARALLEL_STARTS)
-        connected = self.connected(user)
-        if holder in connected[count:]:
-            target = min(connected[:count], key=lambda runner: len(self._slots[runner]))
-            if self.is_half_empty(target):
-                self._moves[slot] = target
-        elif self._is_busy(holder):
-            self._spread(slot, holder, connected[:count], may_add=len(connected) < count)
-        return slot in self._moves
-
-    def _spread(self, slot: int, holder: RunnerHandle, runners: list[RunnerHandle], may_add: bool) -> None:
-        """Moves a slot that shares a busy runner to one that is ready for it. If none is, one is started."""
         others = len(self._slots[holder].keys() - self._moves.keys()) - 1  # that stay in this runner
         if others < 1:
-            return
-        targets = set(self._moves.values())
-        for runner in runners:
+            return False
+        connected, targets = self.connected(user), set(self._moves.values())
+        for runner in connected:
             is_free = runner.has_said_hello and runner not in targets
             if is_free and len(self._slots[runner]) < others and not self._is_busy(runner):
                 self._moves[slot] = runner
-                return
-        if may_add and len(self._slots) < self._most_runners and all(runner.has_said_hello for runner in runners):
-            self._want_runner(holder.user)
+                return True
+        may_add = len(connected) < self._parallel_starts and len(self._slots) < self._most_runners
+        if may_add and all(runner.has_said_hello for runner in connected):
+            self._want_runner(user)
+        return False
 
     def cancel_move(self, slot: int) -> None:
         self._moves.pop(slot, None)

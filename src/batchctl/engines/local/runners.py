@@ -19,7 +19,7 @@ from pathlib import Path
 from batchctl.core.model.records import AttemptId
 from batchctl.engines.engine import Listener
 from batchctl.engines.local import recovery
-from batchctl.engines.local.placement import Placement, ServerLoad
+from batchctl.engines.local.placement import Placement
 from batchctl.engines.local.reconciler import Reconciler
 from batchctl.engines.local.runner_handle import RunnerHandle
 from batchctl.engines.local.tracking import TrackedAttempts
@@ -39,7 +39,7 @@ class Runners:
     def __init__(
         self, directory: Path, log: Path, user_files: UserFiles, listener: Listener, earlier: Collection[RunnerHandle]
     ) -> None:
-        self.placement = Placement(self._want, ServerLoad().is_high)  # It has the runners that take new work.
+        self.placement = Placement(self._want)  # It has the runners that take new work.
         self.attempts = TrackedAttempts(listener, self.placement)
         self._reconciler = Reconciler(listener, self.attempts, earlier)
         self._directory = directory
