@@ -9,6 +9,7 @@ from batchctl.app.access.tokens import Tokens
 from batchctl.app.admin.nodes import Nodes
 from batchctl.app.admin.user_limits import Limits
 from batchctl.app.admin.users import Users
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.effects import Effects
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.state_machine import StateMachine
@@ -208,7 +209,7 @@ class App:
                 self.stopping.set()
 
         # A server that no longer starts tasks must stop, even if its caller does not wait.
-        await asyncio.shield(end_tasks_and_stop())
+        await uninterrupted(end_tasks_and_stop())
 
 
 @asynccontextmanager

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from batchctl import durable, os_users
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.principals import account_of, own_user
 from batchctl.core.controllers import schedules
@@ -120,12 +121,12 @@ class Tokens:
         secret = f"bctl_{secrets.token_hex(32)}"
         token = Token(name, hash_of(secret), role, time.time(), os_user)
         # Memory must follow the store, even if the caller hangs up.
-        await asyncio.shield(self._add(token, by, self.hash_behind(by)))
+        await uninterrupted(self._add(token, by, self.hash_behind(by)))
         return token, secret
 
     async def revoke(self, name: str, by: Principal) -> None:
         """Also pauses the token's schedules, and its notifiers stop. Its jobs, pools and services go on."""
-        await asyncio.shield(self._remove(name, by, revoking_call=asyncio.current_task()))
+        await uninterrupted(self._remove(name, by, revoking_call=asyncio.current_task()))
 
     def _check_os_user(self, role: Role, os_user: str | None, is_trusted: bool) -> None:
         both = "os_user", "trusted"

@@ -1,12 +1,12 @@
 """Says whom an OS user acts as, and gives an OS user to the tokens and jobs that have none."""
 
-import asyncio
 import logging
 import os
 import pwd
 
 from batchctl import os_users
 from batchctl.app.access.tokens import Tokens
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.config.settings import Settings
 from batchctl.app.launching.environment import job_reference
@@ -55,7 +55,7 @@ class Users:
     async def assign(self, user: str, os_user: str, by: Principal) -> os_user_assignment.Assigned:
         """Gives the OS user to all that belongs to that name and has none. Safe to repeat."""
         os_users.other(os_user)
-        return await asyncio.shield(self._assign(user, os_user, by))
+        return await uninterrupted(self._assign(user, os_user, by))
 
     async def _assign(self, user: str, os_user: str, by: Principal) -> os_user_assignment.Assigned:
         # First, so that a schedule which fires in between copies the OS user from its template.

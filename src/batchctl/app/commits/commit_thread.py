@@ -7,17 +7,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from batchctl.app.cancellation import Uncancellable
 from batchctl.core.model.decision import Decision
 from batchctl.store.writer import Writer
 
 _Result = TypeVar("_Result")
-
-
-class Uncancellable(asyncio.Future[_Result]):
-    """A task that is cancelled while it waits for this future stops only once the future is done."""
-
-    def cancel(self, msg: object = None) -> bool:
-        return False
 
 
 class CommitThread:

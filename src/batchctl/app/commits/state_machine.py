@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from batchctl.app.commits.commit_thread import Uncancellable
+from batchctl.app.cancellation import Uncancellable
 from batchctl.app.config.settings import Settings
 from batchctl.core import cycle
 from batchctl.core.inputs import nodes

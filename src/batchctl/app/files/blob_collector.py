@@ -9,8 +9,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
-from batchctl.app.files.blob_space import BlobSpace, uninterrupted
+from batchctl.app.files.blob_space import BlobSpace
 from batchctl.store.blobs import Blob, TreeState, in_steps, outputs_of
 
 

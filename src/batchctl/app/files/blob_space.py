@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,15 +69,15 @@ class BlobSpace:
 
     def trim_unfinished(self, owner: str, obsolete: Collection[str]) -> None:
         """Removes the owner's unfinished blobs that are `obsolete` or stored, and any beyond the quota. Blocks."""
-        room = self._settings.blob_quota
+        bytes_left = self._settings.blob_quota
         for directory in set(self.files.unfinished(owner)) - self.open_streams:
             with suppress(OSError):
                 for path in list(directory.iterdir()):
                     size = path.stat().st_size
-                    if size > room or path.name in obsolete or self.table.find(owner, [path.name]):
+                    if size > bytes_left or path.name in obsolete or self.table.find(owner, [path.name]):
                         path.unlink()
                     else:
-                        room -= size
+                        bytes_left -= size
                 directory.rmdir()
 
     def remove_old_unfinished(self) -> float | None:
@@ -91,12 +91,3 @@ class BlobSpace:
                 else:
                     remove_tree(directory)
         return min(expiries, default=None)
-
-
-async def uninterrupted(work: Awaitable[None]) -> None:
-    """The work goes on if the caller is cancelled. Its error is then dropped, whereas `asyncio.shield` may log it."""
-    future = asyncio.ensure_future(work)
-    if not future.done():
-        future.add_done_callback(lambda _: future.cancelled() or future.exception())
-        await asyncio.wait([future])
-    future.result()

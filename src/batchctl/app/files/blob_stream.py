@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from batchctl import durable
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import BLOBS_ADDED, Watchers
-from batchctl.app.files.blob_space import BlobSpace, uninterrupted
+from batchctl.app.files.blob_space import BlobSpace
 from batchctl.data.blob_store import Incoming, Piece
 from batchctl.errors import Exhausted
 from batchctl.runner import linux

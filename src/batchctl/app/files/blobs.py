@@ -252,17 +252,17 @@ def _next_message(pieces: Iterator[Piece]) -> list[Piece]:
 def _ranges_of_pieces(digests: Sequence[str], sizes: Mapping[str, int], offset: int) -> Iterator[list[Range]]:
     """Cuts the blobs, laid end to end and from `offset` on, into pieces. A piece may span several small blobs."""
     ranges: list[Range] = []
-    room = trees.PIECE_SIZE
+    bytes_left = trees.PIECE_SIZE
     for digest in digests:
         while offset < sizes[digest]:
-            length = min(room, sizes[digest] - offset)
+            length = min(bytes_left, sizes[digest] - offset)
             ranges.append((digest, offset, length))
             offset += length
-            room -= length
-            if not room:
+            bytes_left -= length
+            if not bytes_left:
                 yield ranges
                 ranges = []
-                room = trees.PIECE_SIZE
+                bytes_left = trees.PIECE_SIZE
         offset -= sizes[digest]
     if ranges:
         yield ranges

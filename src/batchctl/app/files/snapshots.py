@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from batchctl import os_users, snapshots, trees, units
+from batchctl.app.cancellation import wait_and_postpone_cancellation
 from batchctl.app.config.settings import Settings
 from batchctl.app.files.blobs import Blobs, owner_of, pieces_of
 from batchctl.app.principals import account_of
@@ -58,7 +59,7 @@ class Snapshots:
         if not self._is_needed_by(spec):
             return spec
         taking = asyncio.create_task(self.take(spec, lists, owned, pins))
-        await _wait_and_postpone_cancellation(taking, until=pins)
+        await wait_and_postpone_cancellation(taking, until=pins)
         tree_hash = taking.result()
         return replace(spec, snapshot=tree_hash) if tree_hash else spec
 
@@ -118,19 +119,6 @@ class Snapshots:
     async def _store(self, owner: str, contents: dict[str, bytes]) -> None:
         pieces = (piece for digest, data in contents.items() for piece in pieces_of(digest, len(data), [data]))
         await self._blobs.write_from(owner, pieces)
-
-
-async def _wait_and_postpone_cancellation(task: asyncio.Task[object], until: AsyncExitStack) -> None:
-    """Waits until the task is done. A cancellation that comes meanwhile is raised when `until` closes."""
-
-    def cancel() -> None:
-        raise asyncio.CancelledError
-
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError:
-            until.callback(cancel)
 
 
 def _path_to_copy(workdir: str, shared_paths: list[str]) -> str:

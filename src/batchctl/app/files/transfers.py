@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any, NamedTuple
 
 from batchctl import os_users, trees
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers, end_of
 from batchctl.app.config.settings import Settings
@@ -147,7 +148,7 @@ class Transfers:
                 tree = asyncio.Future[str | None]()
                 self._new_snapshots[job.id] = tree, asyncio.create_task(self._retake_snapshot(requester, tree))
             tree, _ = self._new_snapshots[job.id]
-            if retaken := await asyncio.shield(tree):
+            if retaken := await uninterrupted(tree):
                 top = retaken
         if archive := await asyncio.to_thread(self._reader.snapshot, top):  # as format 1 stored one
             top = await self._snapshots.convert(requester.owner, archive)

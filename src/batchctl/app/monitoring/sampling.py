@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import GPU_JOBS, Watchers
 from batchctl.core.model.records import Attempt, AttemptId, Job
@@ -117,7 +118,7 @@ class Sampling:
         """The running attempts with their present CPU use. That takes two samples, which concurrent callers share."""
         if self._rates is None or self._rates.done():
             self._rates = asyncio.create_task(self._sample_twice())
-        return await asyncio.shield(self._rates)
+        return await uninterrupted(self._rates)
 
     async def _sample_twice(self) -> list[Running]:
         earlier = {one.attempt.id: one.sample for one in await self.running(with_processes=True)}

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from batchctl import os_users
 from batchctl.app.access.tokens import Tokens
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.config.settings import Settings
@@ -113,7 +114,7 @@ class Notifiers:
             )
         if not senders.is_webhook(url):
             await asyncio.to_thread(senders.apprise_for, url)
-        await asyncio.shield(self._add(notifier))  # Memory must follow the store, even if the caller hangs up.
+        await uninterrupted(self._add(notifier))  # Memory must follow the store, even if the caller hangs up.
         return self._view_of(notifier, 0, by), secret
 
     async def test(self, name: str, by: Principal) -> None:
@@ -128,7 +129,7 @@ class Notifiers:
         self._watchers.wake([_topic_of(name)])
 
     async def delete(self, name: str, by: Principal) -> None:
-        await asyncio.shield(self._remove(name, by))
+        await uninterrupted(self._remove(name, by))
 
     async def assign(self, user: str, os_user: str) -> bool:
         """Gives the OS user to that user's notifiers which have none. Returns whether there were any."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.commits.loop import CommitLoop
 from batchctl.app.commits.watchers import Watchers
 from batchctl.app.jobs import failures
@@ -97,7 +98,7 @@ class Replicas:
             async with self._sweeper.sweep_afterwards():
                 await self.stop(change, by)
 
-        await asyncio.shield(stop_and_sweep())
+        await uninterrupted(stop_and_sweep())
 
     async def _wait_until_stopped(self, job_id: int) -> None:
         with self._watchers.watch(job_id) as watch:

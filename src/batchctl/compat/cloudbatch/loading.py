@@ -14,6 +14,7 @@ from batchctl.api.auth import Authenticator
 from batchctl.api.middleware import Middleware
 from batchctl.api.statuses import Context, NotInstalled
 from batchctl.app.app import App
+from batchctl.app.cancellation import uninterrupted
 from batchctl.compat.cloudbatch.jobs import CloudJobs
 from batchctl.compat.cloudbatch.operations import Operations
 from batchctl.core.model.principal import Role
@@ -81,7 +82,7 @@ class CloudBatch(grpc.GenericRpcHandler):
             raise NotInstalled(_NOT_INSTALLED)
         if self._loading is None:
             self._loading = asyncio.create_task(asyncio.to_thread(self._load))
-        return await asyncio.shield(self._loading)
+        return await uninterrupted(self._loading)
 
     def _load(self) -> Mapping[ServiceDescriptor, object]:
         from batchctl.compat.cloudbatch import messages, service

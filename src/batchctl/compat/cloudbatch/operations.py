@@ -12,6 +12,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from weakref import WeakValueDictionary
 
 from batchctl.app.app import App
+from batchctl.app.cancellation import uninterrupted
 from batchctl.app.principals import own_user
 from batchctl.compat.cloudbatch.jobs import CloudJobs
 from batchctl.compat.cloudbatch.names import OWN_NAME, OWN_PARENT, OWN_PREFIX, Parent
@@ -47,12 +48,12 @@ class Operations:
 
     async def create(self, new: NewJob, submission: Submission, lists: Lists, by: Principal) -> NamedJob:
         # Shielded: if a caller gives up, the locks must be held until the commit, or its retry would not find the job.
-        job_id = await asyncio.shield(self._create(new, submission, lists, by))
+        job_id = await uninterrupted(self._create(new, submission, lists, by))
         return self._cloud_jobs.named(f"{OWN_PREFIX}{job_id}")
 
     async def stop(self, verb: Verb, name: str, request_id: str | None, by: Principal) -> Operation:
         """Cancels a job. DELETE also deletes it once it has ended. Waits for that only if no process is running."""
-        operation = await asyncio.shield(self._accept(verb, name, request_id, by))
+        operation = await uninterrupted(self._accept(verb, name, request_id, by))
         if operation.ended_at is None:
             await self._jobs.cancel_known([operation.job_id], by)
             job = self._jobs.find([operation.job_id]).get(operation.job_id)
