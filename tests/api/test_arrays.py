@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from batchctl.jobs.v1 import jobs_pb2 as sky
-from batchctl.v1 import job_pb2
+from batchctl.v1 import event_pb2, job_pb2
 from batchctl.v1 import job_service_pb2 as pb
 from harness.conditions import counter, until
 from harness.server import cause_of, counts_of, refused, state_of
@@ -158,6 +158,16 @@ def test_short_tasks_have_their_start_and_their_process_however_they_end(server,
         assert [job_pb2.PhaseKind.Name(phase.kind).removeprefix("PHASE_KIND_") for phase in attempt.phases] == phases
         assert attempt.start_time.ToNanoseconds() < attempt.end_time.ToNanoseconds()
         assert setup or attempt.pid == int(server.log(job.job_id, task_index=attempt.task_index))
+
+
+@pytest.mark.slow
+def test_short_tasks_are_reported_to_start_in_their_order_though_their_results_wait_for_outputs(server, tmp_path):
+    job_id = server.submit(': > "$BATCH_OUTPUT"', output_dir=str(tmp_path), task_count=300, max_parallel=1)
+    assert server.outcome(job_id) == "SUCCEEDED"
+
+    start_times = {attempt.task_index: attempt.start_time.ToNanoseconds() for attempt in server.attempts(job_id)}
+    starts = [event for event in server.events(job_id) if event.task.type == event_pb2.TASK_EVENT_TYPE_RUNNING]
+    assert [event.task_index for event in starts] == sorted(start_times, key=start_times.get)
 
 
 @pytest.mark.slow

@@ -147,7 +147,7 @@ class Attempt:
 
     def _on_started(self) -> None:
         if started := self._context.journal.entries[self.id].started:
-            self._context.report_start(started, self.slot)
+            self._context.report_start(started, self.slot, self._launch)
             if self._starter.has_images:
                 self._report(Pull(type="pull", id=self.id, time=started["time"], end=None))
         if timeout := self._launch["timeout"]:

@@ -12,7 +12,7 @@ from batchctl.runner.processes.memory import SamplingBudget
 from batchctl.runner.processes.process_tree import ProcessTrees
 from batchctl.runner.processes.scripts import Scripts
 from batchctl.runner.processes.spawn import Spawner
-from batchctl.runner.protocol import Started
+from batchctl.runner.protocol import Launch, Started
 from batchctl.runner.slots import LONGEST_REPORT_DELAY, SlotQueues
 
 
@@ -47,9 +47,11 @@ class Context(NamedTuple):
     def with_reactor(self, reactor: Reactor) -> "Context":
         return Context(reactor, *self[1:])  # `_replace` takes several times as long.
 
-    def report_start(self, started: Started, slot: str) -> None:
+    def report_start(self, started: Started, slot: str, launch: Launch) -> None:
         """The report is delayed to share a commit with the result. In a slot of short tasks it may join the result."""
-        if self.slots.waiting_ids(slot):
-            self.link.send_start(started, LONGEST_REPORT_DELAY)
-        else:
+        if not self.slots.waiting_ids(slot):
             self.link.send(started, REPORT_DELAY)
+        elif launch["output_dir"] or launch.get("transfer"):  # Its result may come after the next task's start.
+            self.link.send(started, LONGEST_REPORT_DELAY)
+        else:
+            self.link.send_start(started, LONGEST_REPORT_DELAY)

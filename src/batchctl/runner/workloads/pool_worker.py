@@ -93,7 +93,7 @@ class Worker(Attempt):
         if not entry.spawned:
             self._context.journal.note(self._spawned_record(task))
         if started := entry.started:
-            self._context.report_start(started, task.slot)
+            self._context.report_start(started, task.slot, launch)
         self._task = task
         self._is_asking = False
         self.stdio.pipe.log = task.log
