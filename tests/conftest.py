@@ -143,6 +143,16 @@ def serve(cli):
 
 
 @pytest.fixture
+def further_runners(tmp_path):
+    """Variables with which a server starts further runners for short tasks, however few cores there are."""
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "from batchctl.engines.local import placement; placement._CORES_FOR_THE_SERVER = -1; placement._BUSY = 2"
+    )
+    return {"PYTHONPATH": str(site)}
+
+
+@pytest.fixture
 def server(request):
     """A server with room to spare. Tests share it, so they may not count on its ids or leave jobs waiting."""
     return request.getfixturevalue(f"{getattr(request, 'param', 'local')}_server")

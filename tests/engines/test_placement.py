@@ -74,11 +74,8 @@ def test_slots_of_long_tasks_get_no_further_runner(busy):
 
 
 @pytest.mark.slow
-def test_short_tasks_spread_over_runners_and_each_runs_once(serve, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from batchctl.engines.local import placement; placement._CORES_FOR_THE_SERVER = -1; placement._BUSY = 2"
-    )
-    server = serve("--cpus", "2", env={"PYTHONPATH": str(tmp_path)})
+def test_short_tasks_spread_over_runners_and_each_runs_once(serve, further_runners, tmp_path):
+    server = serve("--cpus", "2", env=further_runners)
     (ran := tmp_path / "ran").touch()
     job_id = server.submit(command=["sh", "-c", f"echo $BATCH_TASK_INDEX $PPID >> {ran}"], task_count=1_000_000)
 

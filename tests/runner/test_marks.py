@@ -59,11 +59,11 @@ def test_no_task_runs_twice_if_nothing_but_the_marks_was_saved_or_an_older_runne
     assert lost <= started or not has_marks
 
 
-def test_the_death_of_several_runners_runs_no_task_twice_and_forgets_none(serve, tmp_path):
-    server, runs = serve("--cpus", "4"), tmp_path / "runs"
+def test_the_death_of_several_runners_runs_no_task_twice_and_forgets_none(serve, further_runners, tmp_path):
+    server, runs = serve("--cpus", "4", env=further_runners), tmp_path / "runs"
     runs.touch()
     job_id = server.submit(f"#!/bin/sh\necho $BATCH_TASK_INDEX $PPID >> {runs}", task_count=1000)
-    # With one core, or on a busy machine, no further runner starts.
+    # On a busy machine, the job may end before a further runner is ready.
     until(lambda: len(set(runs.read_text().split()[1::2])) > 1 or server.state(job_id) == "SUCCEEDED")
     server.kill()
     for runner in server.cli.runner_pids:
