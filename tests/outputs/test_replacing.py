@@ -132,7 +132,7 @@ def test_a_users_file_is_also_kept_on_a_file_system_without_extended_attributes(
     monkeypatch.setattr(os, "getxattr", getxattr)
     line, options = 'cp "$BATCH_INPUT" "$BATCH_OUTPUT"', {"each_file": "in/**", "output_dir": "in/edited"}
     make("in/a.jpg", "in/b.jpg", "in/edited/a.jpg")
-    with pytest.raises(InvalidRequest, match=r"could replace .*a\.jpg.*no extended attributes"):
+    with pytest.raises(InvalidRequest, match=r"could replace .*a\.jpg.*extended attributes cannot be read"):
         run(line, **options)
     assert counts_of(run(line, skip_existing=True, **options)) == {"total": 1, "succeeded": 1}
 

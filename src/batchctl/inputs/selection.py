@@ -76,7 +76,7 @@ def _could_replace(paths: list[str], output_dir: str, *, skip_existing: bool) ->
         files += f" and {units.count(len(paths) - 1, 'more file')}"
     problem = f"outputs could replace {files}, which the pattern matches and no job has marked as its output."
     fix = "delete them" if skip_existing else "delete them, or keep them with `skip_existing`"
-    cause = "Outputs lack that mark if they were copied, or if their file system has no extended attributes"
+    cause = "Outputs lack that mark if they were copied, or where extended attributes cannot be read"
     advice = f"{cause}: {fix}. For your own files, choose another `output_dir`."
     return Invalid("", f"{problem} {advice}", mentions=["output_dir", "skip_existing"])
 

@@ -47,7 +47,7 @@ class Operations:
             task.cancel()
 
     async def create(self, new: NewJob, submission: Submission, lists: Lists, by: Principal) -> NamedJob:
-        # Shielded: if a caller gives up, the locks must be held until the commit, or its retry would not find the job.
+        # If a caller gives up, the locks must be held until the commit, or its retry would not find the job.
         job_id = await uninterrupted(self._create(new, submission, lists, by))
         return self._cloud_jobs.named(f"{OWN_PREFIX}{job_id}")
 
