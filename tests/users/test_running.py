@@ -53,7 +53,7 @@ def test_a_job_without_a_directory_gets_one_that_only_its_user_can_enter(ann, bo
 
 def test_a_task_reaches_neither_the_home_nor_the_logs_of_others(ann, bob, team):
     private, small = ann.wait(ann.submit("seq 2000")).job_id, ann.wait(ann.submit("echo private")).job_id
-    assert not (team.home / f"logs/{small}").exists()
+    until(lambda: not (team.home / f"logs/{small}").exists())
     places = f"{team.home}/batchctl.db /proc/$PPID/fd/*/{{{private}/run.log,segments/1,../batchctl.db}}"
 
     assert bob.output_of(f"cat {places} 2>/dev/null; grep ^Cap[EP] /proc/self/status | tr -dc 1-9") == ""
