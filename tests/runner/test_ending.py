@@ -125,3 +125,13 @@ def test_cancelling_1000_stubborn_jobs_overlaps_their_grace_and_starts_none(serv
     assert gate.pids == pids
     assert not any(map(is_alive, pids))
     assert len({event.time.ToNanoseconds() for event in server.events() if event.job.type == 3}) == 1
+
+
+def test_no_shell_goes_on_to_its_next_command_because_its_child_was_stopped_first(server, gate, tmp_path):
+    shell = f"setsid sh -c 'sleep 600 & touch {tmp_path}/waits.$$; wait; echo > {tmp_path}/went-on'"
+    job_id = server.submit(f"for _ in $(seq 40); do {shell} & done; {gate}")
+    until(lambda: len(list(tmp_path.glob("waits.*"))) == 40)
+
+    server.cancel(job_id)
+
+    assert (server.outcome(job_id), (tmp_path / "went-on").exists()) == ("CANCELLED", False)

@@ -145,5 +145,7 @@ def _kill_survivors(runner: str, entries: Collection[journal.Entry], just_died: 
         if survivors <= not_permitted:
             return
         sessions |= {process.session for process in survivors}
-        not_permitted |= {process for process in survivors if not proc.send(process, signal.SIGKILL)}
+        not_permitted |= {
+            process for process in proc.parents_first(survivors) if not proc.send(process, signal.SIGKILL)
+        }
         time.sleep(_KILL_AGAIN_DELAY)

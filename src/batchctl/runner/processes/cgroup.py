@@ -72,7 +72,8 @@ class Cgroup:
         while time.monotonic() < deadline:
             pids = {pid for directory in self._directories() for pid in _pids(directory)}
             roots = (process.pid for process in map(proc.inspect, pids) if process and process.parent not in pids)
-            if not [process for process in proc.trees(roots) if proc.send(process, signal.SIGKILL)]:
+            processes = proc.parents_first(proc.trees(roots))
+            if not [process for process in processes if proc.send(process, signal.SIGKILL)]:
                 return
             time.sleep(_KILL_AGAIN_DELAY)
 

@@ -8,7 +8,7 @@ import resource
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -98,6 +98,18 @@ def trees(roots: Iterable[int]) -> set[Process]:
             found.add(process)
             waiting += children_of(process.pid)
     return found
+
+
+def parents_first(processes: Collection[Process]) -> list[Process]:
+    """The order in which to stop them. A shell whose child ends before it would go on to its next command."""
+    children = defaultdict(list)
+    for process in processes:
+        children[process.parent].append(process)
+    pids = {process.pid for process in processes}
+    ordered = [process for process in processes if process.parent not in pids]
+    for process in ordered:  # The list grows meanwhile.
+        ordered += children.pop(process.pid, ())
+    return ordered
 
 
 def command_line(pid: int) -> str:

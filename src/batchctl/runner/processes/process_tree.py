@@ -144,7 +144,7 @@ class ProcessTrees:
 
     def kill_all(self) -> None:
         """Kills every descendant of the runner, also its own forks."""
-        for process in proc.trees(self._children.pids()):
+        for process in proc.parents_first(proc.trees(self._children.pids())):
             proc.send(process, SIGKILL)
 
     def _signal(self, tree: ProcessTree, processes: set[proc.Process], *signals: int) -> None:
@@ -155,7 +155,7 @@ class ProcessTrees:
             for group in groups:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(group, signal)
-            for process in reached:
+            for process in proc.parents_first(reached):
                 if process.group not in groups:
                     proc.send(process, signal)
 
