@@ -44,7 +44,7 @@ def on_report(state: State, report: Report, now: float) -> None:
         if isinstance(report, Adopted | Unstarted):
             _on_prefetched_job_not_begun(state, live, attempt, report, now)
             return
-        first = report.started or report if isinstance(report, Ended) else report
+        first = report.started if isinstance(report, Ended) and report.started else report
         attempt = job_prefetch.note_begun(state, live, attempt, getattr(first, "time", now), now)
     if live.unconfirmed and isinstance(report, Ended | Adopted | Unstarted):
         live.unconfirmed.pop(attempt.id.task_index, None)
