@@ -264,8 +264,7 @@ class BlobTables:
         self._insert(_HOLD, ("owner", "holder", "hash", "size"), rows)
 
     def _insert(self, statement: Insert, names: tuple[str, ...], rows: Sequence[prepared.Row]) -> None:
-        if rows:
-            prepared.write(self._driver, statement, names, rows)
+        prepared.write(self._driver, statement, names, rows)
 
 
 def _these(owner: str, hashes: Iterable[str]) -> ColumnElement[bool]:

@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from msgspec import structs
 from msgspec.structs import replace
 
 from batchctl.app.access import visibility
@@ -165,7 +164,7 @@ class Jobs:
     def current_spec(self, job: Job) -> JobSpec:
         """The job's spec as it now applies: with what its user's limit imposed, and with later holds and updates."""
         spec = self.spec(job.id)
-        return structs.replace(spec, policy=job.policy, timeout=spec.timeout or job.policy.imposed_timeout)
+        return replace(spec, policy=job.policy, timeout=spec.timeout or job.policy.imposed_timeout)
 
     async def views(self, wanted: JobFilter, limit: int) -> list[JobView]:
         """Newest first."""

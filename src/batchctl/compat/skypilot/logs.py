@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import structs
 from msgspec.structs import replace
 
 from batchctl import os_users
@@ -138,7 +137,7 @@ def with_log_copy(spec: JobSpec, directory: str | None, job: Job, app: App) -> J
     copy = f"{directory.replace('$', '$$')}/run.log"
     if spec.stdout_file not in ("", copy):
         raise Invalid("remote_log_dir", "says where the output goes, and so does the spec's stdout_file. Give one.")
-    return structs.replace(spec, stdout_file=copy, append_files=True)
+    return replace(spec, stdout_file=copy, append_files=True)
 
 
 async def prepare_directory(directory: str | None, job: Job, app: App) -> list[str]:
